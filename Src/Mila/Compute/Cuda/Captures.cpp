@@ -1,0 +1,108 @@
+#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Mila/Compute/Pool/Pool.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+class Captures::GraphTimeline final : public Timeline {
+public:
+    void finish() noexcept {
+        advance();
+        close();
+    }
+
+private:
+    Progress query(Ticket /*ticket*/) override { return Progress::blocked; }
+};
+
+Captures::StreamKey Captures::keyOf(CUstream stream) noexcept {
+    return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
+}
+
+void Captures::begin(CUstream stream, const std::function<bool()>& begin) {
+    const std::unique_lock gate(gate_);
+    if (begin()) {
+        const std::scoped_lock lock(mutex_);
+        if (open_.insert_or_assign(keyOf(stream), std::this_thread::get_id()).second) {
+            ++count_;
+            ++processWide<Diversions>().count;
+        }
+    }
+}
+
+void Captures::end(CUstream stream) noexcept {
+    const std::scoped_lock lock(mutex_);
+    if (open_.erase(keyOf(stream)) != 0) {
+        --count_;
+        --processWide<Diversions>().count;
+    }
+}
+
+std::shared_ptr<void> Captures::noteForeign() {
+    ++count_;
+    return {nullptr, [this](void* /*nothing*/) { --count_; }};
+}
+
+std::shared_ptr<Timeline> Captures::timelineOf(CUstream stream) {
+    CUstreamCaptureStatus status{};
+    cuuint64_t id = 0;
+    CUgraph graph = nullptr;
+    check(driver().StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr), "cuStreamGetCaptureInfo");
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+        return nullptr;
+    }
+    std::unique_lock lock(mutex_);
+    if (!graphs_.contains(id)) {
+        lock.unlock(); // The driver may run `graphDied` for another graph under a lock of its own.
+        Graph* watched = watch(graph, id);
+        lock.lock();
+        graphs_.try_emplace(id, watched);
+    }
+    auto& timeline = graphs_[id]->streams[keyOf(stream)];
+    return timeline = timeline ? timeline : std::make_shared<GraphTimeline>();
+}
+
+Captures::Graph* Captures::watch(CUgraph graph, cuuint64_t id) {
+    auto record = std::make_unique<Graph>(Graph{id, {}});
+    CUuserObject object = nullptr;
+    check(driver().UserObjectCreate(&object, record.get(), graphDied, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC), "cuUserObjectCreate");
+    Graph* ownedByObject = record.release();
+    if (const CUresult result = driver().GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE); result != CUDA_SUCCESS) {
+        dispose([object] { return driver().UserObjectRelease(object, 1); });
+        fail(result, "cuGraphRetainUserObject");
+    }
+    return ownedByObject;
+}
+
+// CUDA calls this on a thread of its own, where no CUDA call is allowed.
+void Captures::graphDied(void* graph) {
+    auto& captures = processWide<Captures>();
+    const std::scoped_lock lock(captures.mutex_);
+    const std::unique_ptr<Graph> dead(static_cast<Graph*>(graph));
+    if (const auto known = captures.graphs_.find(dead->id); known != captures.graphs_.end() && known->second == graph) {
+        captures.graphs_.erase(known);
+    }
+    for (const auto& [stream, timeline] : dead->streams) {
+        timeline->finish();
+    }
+}
+
+std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
+    std::vector<CUstream> streams;
+    if (anyOpen()) {
+        const std::scoped_lock lock(mutex_);
+        for (const auto& [key, thread] : open_) {
+            if (thread == std::this_thread::get_id()) {
+                streams.push_back(key.first);
+            }
+        }
+    }
+    std::vector<std::shared_ptr<Timeline>> timelines;
+    for (CUstream stream : streams) {
+        if (auto timeline = timelineOf(stream)) {
+            timelines.push_back(std::move(timeline));
+        }
+    }
+    return timelines;
+}
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+#include <thread>
+#include <vector>
+
+namespace Mila::Dnn::Compute::Detail {
+
+inline bool isDefaultStream(CUstream stream) noexcept { return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD; }
+
+/// The stream captures of the process, and the graphs that they made.
+class Captures {
+public:
+    static constexpr const char* processName = "Captures";
+
+    /// Holds off new captures. Fences are recorded under it, since one in a capture would spoil it.
+    [[nodiscard]] std::shared_lock<std::shared_mutex> holdOff() { return std::shared_lock(gate_); }
+
+    /// Whether any capture is known to be open. Call it under `holdOff`.
+    [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0; }
+
+    /// Runs `begin`, which returns whether it began a capture on `stream`.
+    void begin(CUstream stream, const std::function<bool()>& begin);
+
+    /// Notes that `stream` is not capturing any more.
+    void end(CUstream stream) noexcept;
+
+    /// Counts a capture that someone else began, for as long as the result lives.
+    [[nodiscard]] std::shared_ptr<void> noteForeign();
+
+    /// What a capturing stream has queued. It is reached when the graph and all its copies and
+    /// launches are gone. Null if the stream is not in a sound capture.
+    std::shared_ptr<Timeline> timelineOf(CUstream stream);
+
+    /// The timelines of the open captures that this thread began.
+    std::vector<std::shared_ptr<Timeline>> begunByThisThread();
+
+private:
+    class GraphTimeline;
+
+    /// A handle, and the thread if the handle means another stream in each.
+    using StreamKey = std::pair<CUstream, std::thread::id>;
+
+    struct Graph {
+        cuuint64_t id;
+        std::map<StreamKey, std::shared_ptr<GraphTimeline>> streams;
+    };
+
+    static StreamKey keyOf(CUstream stream) noexcept;
+    static Graph* watch(CUgraph graph, cuuint64_t id);
+    static void graphDied(void* graph);
+
+    std::shared_mutex gate_;
+    std::atomic<int> count_{0};
+    std::mutex mutex_;
+    std::map<StreamKey, std::thread::id> open_;
+    std::map<cuuint64_t, Graph*> graphs_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

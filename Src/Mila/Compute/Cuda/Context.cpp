@@ -1,0 +1,76 @@
+#include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Platform/System.hpp>
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+struct Contexts {
+    static constexpr const char* processName = "Contexts";
+    std::mutex mutex;
+    std::deque<Context> all;
+    std::vector<std::atomic<const Context*>> latest = std::vector<std::atomic<const Context*>>(static_cast<std::size_t>(driver().deviceCount));
+};
+
+} // namespace
+
+const Context& Context::primary(int device) {
+    checkOrdinal(device);
+    auto& contexts = processWide<Contexts>();
+    auto& latest = contexts.latest[static_cast<std::size_t>(device)];
+    if (const Context* known = latest; known != nullptr && known->alive()) {
+        return *known;
+    }
+    const std::scoped_lock lock(contexts.mutex);
+    if (const Context* known = latest; known == nullptr || !known->alive()) {
+        const RelaxedCapture relaxed;
+        Context fresh{.device = device};
+        check(driver().DevicePrimaryCtxRetain(&fresh.handle, device), "cuDevicePrimaryCtxRetain");
+        check(driver().CtxGetId(fresh.handle, &fresh.id), "cuCtxGetId");
+        latest = &contexts.all.emplace_back(fresh);
+    }
+    return *latest;
+}
+
+const Context& Context::of(CUstream stream) {
+    CUcontext handle = nullptr;
+    check(driver().StreamGetCtx(stream, &handle), "cuStreamGetCtx");
+    CUdevice device = 0;
+    check(ContextScope(handle)->CtxGetDevice(&device), "cuCtxGetDevice");
+    if (!active(device) || primary(device).handle != handle) {
+        throw std::invalid_argument("this stream belongs to a context other than its device's primary one, which the CUDA runtime uses");
+    }
+    return primary(device);
+}
+
+bool Context::active(int device) {
+    unsigned flags = 0;
+    int isActive = 0;
+    check(driver().DevicePrimaryCtxGetState(device, &flags, &isActive), "cuDevicePrimaryCtxGetState");
+    return isActive != 0;
+}
+
+bool Context::alive() const noexcept {
+    if (forked()) {
+        return false;
+    }
+    unsigned long long now = id; // Another error, such as a kernel's fault, is not the context's end.
+    const CUresult result = driver().CtxGetId(handle, &now);
+    return now == id && result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_DEINITIALIZED;
+}
+
+void Context::dispose(std::function<CUresult()> release) const noexcept {
+    Detail::dispose([this, release = std::move(release)] {
+        if (!alive()) {
+            return CUDA_SUCCESS;
+        }
+        const ContextScope scope(*this);
+        return release();
+    });
+}
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// The fences of one timeline, on two events. The older is left alone until it completes, so that
+/// a queue that is never idle still makes progress. Not thread-safe; needs its context current.
+class EventFences {
+public:
+    explicit EventFences(const Context& context) noexcept : context_(&context) {}
+    EventFences(const EventFences&) = delete;
+    EventFences& operator=(const EventFences&) = delete;
+
+    ~EventFences() {
+        for (const Slot& slot : slots_) {
+            if (slot.event != nullptr) {
+                context_->dispose([event = slot.event] { return driver().EventDestroy(event); });
+            }
+        }
+    }
+
+    /// `recordEvent(event)` records the fence that serves `ticket`.
+    template <class Record> CUresult record(Timeline::Ticket ticket, Record recordEvent) {
+        const std::size_t index = std::min<std::size_t>(pending_, 1);
+        Slot& slot = slots_[index];
+        CUresult result = slot.event != nullptr ? CUDA_SUCCESS : driver().EventCreate(&slot.event, CU_EVENT_DISABLE_TIMING);
+        if (result == CUDA_SUCCESS) {
+            result = recordEvent(slot.event);
+        }
+        if (result == CUDA_SUCCESS) {
+            recorded_ = slot.ticket = ticket;
+            pending_ = index + 1;
+        }
+        return result;
+    }
+
+    /// The last ticket whose fence has completed.
+    Timeline::Ticket poll() {
+        for (; pending_ > 0; --pending_) {
+            const CUresult result = driver().EventQuery(slots_[0].event);
+            if (result == CUDA_ERROR_NOT_READY) {
+                break;
+            }
+            check(result, "cuEventQuery");
+            completed_ = slots_[0].ticket;
+            std::swap(slots_[0], slots_[1]);
+        }
+        return completed_;
+    }
+
+    [[nodiscard]] Timeline::Ticket recorded() const noexcept { return recorded_; }
+    [[nodiscard]] const Context& context() const noexcept { return *context_; }
+
+private:
+    struct Slot {
+        CUevent event = nullptr;
+        Timeline::Ticket ticket = 0;
+    };
+
+    const Context* context_;
+    std::array<Slot, 2> slots_;
+    std::size_t pending_ = 0;
+    Timeline::Ticket recorded_ = 0;
+    Timeline::Ticket completed_ = 0;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

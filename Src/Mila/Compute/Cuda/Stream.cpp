@@ -1,0 +1,115 @@
+#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Cuda/StreamTimeline.hpp>
+
+namespace Mila::Dnn::Compute {
+
+using namespace Detail;
+
+namespace {
+
+/// The context of a stream or event that is about to be used.
+const Context& living(const Context* context, const void* handle) {
+    driver();
+    if (handle == nullptr || !context->alive()) {
+        throw CudaError(CudaError::Cause::call, "this stream or event was moved from, or its device was reset", CUDA_ERROR_INVALID_HANDLE);
+    }
+    return *context;
+}
+
+CUstream createStream(int device, int priority) {
+    CUstream handle = nullptr;
+    check(ContextScope(Context::primary(device))->StreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, priority), "cuStreamCreate");
+    return handle;
+}
+
+} // namespace
+
+void Detail::synchronize(const StreamRef& stream, int device) {
+    if (stream.usable()) {
+        const auto* known = static_cast<const StreamTimeline*>(stream.timeline());
+        const ContextScope scope(known != nullptr ? living(&known->context(), stream.get()) : Context::primary(device));
+        check(scope->StreamSynchronize(stream.get()), "cuStreamSynchronize");
+        return;
+    }
+    AllWork& all = AllWork::instance();
+    for (const auto ticket = all.now();; std::this_thread::yield()) {
+        const auto progress = all.poll(ticket);
+        if (progress == Timeline::Progress::reached) {
+            return;
+        }
+        if (progress == Timeline::Progress::blocked && !processWide<Captures>().begunByThisThread().empty()) {
+            throw std::logic_error("a call without a stream would have to wait for the device, which this thread's capture forbids: pass a stream");
+        }
+    }
+}
+
+void Detail::withDevice(int device, void (*action)(void*), void* argument) {
+    const ContextScope scope(Context::primary(device));
+    action(argument);
+}
+
+Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
+    check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+}
+
+Event::~Event() {
+    if (handle_ != nullptr) {
+        context_->dispose([handle = handle_] { return driver().EventDestroy(handle); });
+    }
+}
+
+void Event::record(const StreamRef& stream) {
+    if (!stream.usable()) {
+        throw std::invalid_argument("an event needs a stream that exists");
+    }
+    check(ContextScope(living(context_, handle_))->EventRecord(handle_, stream.get()), "cuEventRecord");
+}
+
+bool Event::ready() const {
+    const CUresult result = ContextScope(living(context_, handle_))->EventQuery(handle_);
+    check(result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result, "cuEventQuery");
+    return result == CUDA_SUCCESS;
+}
+
+void Event::synchronize() const { check(ContextScope(living(context_, handle_))->EventSynchronize(handle_), "cuEventSynchronize"); }
+
+float Event::millisecondsSince(const Event& start) const {
+    float milliseconds = 0;
+    living(start.context_, start.handle_);
+    check(ContextScope(living(context_, handle_))->EventElapsedTime(&milliseconds, start.handle_, handle_), "cuEventElapsedTime");
+    return milliseconds;
+}
+
+Stream::Stream(int device, int priority) : Stream(createStream(device, priority), Context::primary(device)) { owned_ = true; }
+
+Stream::Stream(CUstream_st* handle, const Context& context) : ref_(handle), context_(&context) {
+    if (handle != CU_STREAM_PER_THREAD) { // Which is another stream in each thread, and so stays raw.
+        ref_.timeline_ = StreamTimeline::attach(handle, context);
+    }
+}
+
+Stream Stream::adopt(const StreamRef& handle, int device) {
+    if (!handle.usable()) {
+        throw std::invalid_argument("only a stream that exists can be adopted");
+    }
+    return {handle.get(), isDefaultStream(handle.get()) ? Context::primary(device) : Context::of(handle.get())};
+}
+
+Stream::~Stream() {
+    if (ref_.timeline() != nullptr) {
+        static_cast<StreamTimeline*>(ref_.timeline())->detach();
+    }
+    if (owned_ && context_->alive()) {
+        processWide<Captures>().end(get());
+        context_->dispose([handle = get()] { return driver().StreamDestroy(handle); });
+    }
+}
+
+int Stream::device() const noexcept { return context_->device; }
+
+void Stream::wait(const Event& event) const {
+    check(ContextScope(living(context_, get()))->StreamWaitEvent(get(), event.get(), 0), "cuStreamWaitEvent");
+}
+
+} // namespace Mila::Dnn::Compute

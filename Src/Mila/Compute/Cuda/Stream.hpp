@@ -1,0 +1,92 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/CudaError.hpp>
+#include <Mila/Compute/Cuda/StreamRef.hpp>
+
+#include <utility>
+
+struct CUevent_st;
+
+namespace Mila::Dnn::Compute {
+namespace Detail {
+
+struct Context;
+
+/// Waits for the stream's work, or for all work if it names none or a stream that is gone.
+void synchronize(const StreamRef& stream, int device);
+
+/// Runs `action` with the device current, and makes the earlier one current again.
+void withDevice(int device, void (*action)(void*), void* argument);
+
+} // namespace Detail
+
+/// An owning CUDA event.
+class Event {
+public:
+    /// Timing makes an event slower, so only one that is `timed` can give `millisecondsSince`.
+    explicit Event(int device = 0, bool timed = false);
+    Event(Event&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)), context_(other.context_) {}
+
+    Event& operator=(Event other) noexcept {
+        std::swap(handle_, other.handle_);
+        std::swap(context_, other.context_);
+        return *this;
+    }
+
+    ~Event();
+
+    void record(const StreamRef& stream);
+    [[nodiscard]] bool ready() const;
+    void synchronize() const;
+    [[nodiscard]] float millisecondsSince(const Event& start) const;
+
+    /// The `cudaEvent_t`.
+    [[nodiscard]] CUevent_st* get() const noexcept { return handle_; }
+
+private:
+    CUevent_st* handle_ = nullptr;
+    const Detail::Context* context_;
+};
+
+/// A CUDA stream that the pools reach without a CUDA call. It may be destroyed while it is busy,
+/// and before the blocks that were made on it.
+class Stream {
+public:
+    /// A new non-blocking stream.
+    explicit Stream(int device = 0, int priority = 0);
+
+    /// Brings a raw handle onto the fast path, without owning it. The handle must outlive the result.
+    /// `device` says whose default stream is meant; any other handle knows its device.
+    static Stream adopt(const StreamRef& handle, int device = 0);
+
+    Stream(Stream&& other) noexcept : ref_(std::exchange(other.ref_, {})), context_(other.context_), owned_(std::exchange(other.owned_, false)) {}
+
+    Stream& operator=(Stream other) noexcept {
+        std::swap(ref_, other.ref_);
+        std::swap(context_, other.context_);
+        std::swap(owned_, other.owned_);
+        return *this;
+    }
+
+    ~Stream();
+
+    operator const StreamRef&() const noexcept { return ref_; } // NOLINT(google-explicit-constructor)
+
+    /// The `cudaStream_t`.
+    [[nodiscard]] CUstream_st* get() const noexcept { return ref_.get(); }
+    [[nodiscard]] int device() const noexcept;
+
+    void synchronize() const { Detail::synchronize(ref_, device()); }
+
+    /// Makes later work on this stream wait for the event.
+    void wait(const Event& event) const;
+
+private:
+    Stream(CUstream_st* handle, const Detail::Context& context);
+
+    StreamRef ref_;
+    const Detail::Context* context_;
+    bool owned_ = false;
+};
+
+} // namespace Mila::Dnn::Compute

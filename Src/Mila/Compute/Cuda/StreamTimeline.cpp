@@ -1,0 +1,193 @@
+#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Cuda/StreamTimeline.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+constexpr Timeline::Ticket lastTicket = std::numeric_limits<Timeline::Ticket>::max();
+
+// Nobody says when a raw stream is destroyed, so the oldest are forgotten beyond this many.
+constexpr std::size_t mostRawStreams = 128;
+
+/// A stream's id, unlike its handle, is never given to another.
+struct Streams {
+    static constexpr const char* processName = "Streams";
+    std::shared_mutex mutex;
+    std::map<unsigned long long, std::shared_ptr<StreamTimeline>> raw;
+    std::multimap<CUstream, std::shared_ptr<StreamTimeline>> attached;
+};
+
+std::shared_ptr<StreamTimeline> rawTimeline(CUstream handle, const Context& context) {
+    unsigned long long id = 0;
+    check(driver().StreamGetId(handle, &id), "cuStreamGetId");
+    auto& streams = processWide<Streams>();
+    {
+        const std::shared_lock lock(streams.mutex);
+        if (const auto known = streams.raw.find(id); known != streams.raw.end() && !known->second->closed()) {
+            return known->second;
+        }
+    }
+    auto fresh = std::make_shared<StreamTimeline>(nullptr, isDefaultStream(handle) ? context : Context::of(handle));
+    const std::unique_lock lock(streams.mutex);
+    if (streams.raw.size() >= mostRawStreams) {
+        streams.raw.extract(streams.raw.begin()).mapped()->close();
+    }
+    auto& slot = streams.raw[id];
+    return slot = slot && !slot->closed() ? slot : fresh;
+}
+
+bool capturing(CUstream handle) {
+    CUstreamCaptureStatus status{};
+    const CUresult result = driver().StreamIsCapturing(handle, &status);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) { // The legacy stream, while one that it joins captures.
+        return true;
+    }
+    check(result, "cuStreamIsCapturing");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+} // namespace
+
+std::optional<StreamTimeline::Resolved> StreamTimeline::resolveCapture(CUstream handle) {
+    if (!capturing(handle)) {
+        return std::nullopt;
+    }
+    auto& captures = processWide<Captures>();
+    return Resolved{handle == CU_STREAM_LEGACY ? nullptr : captures.timelineOf(handle), nullptr, captures.noteForeign()};
+}
+
+StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const Context& context) {
+    if (stream.timeline() != nullptr) {
+        auto& known = static_cast<StreamTimeline&>(*stream.timeline());
+        const std::scoped_lock lock(known.mutex_);
+        if (known.handle_ == nullptr || !known.context().alive()) {
+            return {};
+        }
+        const ContextScope scope(known.context());
+        return resolveCapture(known.handle_).value_or(Resolved{known.shared_from_this(), nullptr, nullptr});
+    }
+    if (stream.get() == nullptr) {
+        return {};
+    }
+    const ContextScope scope(context);
+    if (auto capture = resolveCapture(stream.get())) { // First: asking for its id would spoil a capture.
+        return std::move(*capture);
+    }
+    auto raw = rawTimeline(stream.get(), context);
+    StreamTimeline* pointer = raw.get();
+    return {std::move(raw), pointer, nullptr};
+}
+
+std::shared_ptr<StreamTimeline> StreamTimeline::attach(CUstream handle, const Context& context) {
+    auto& streams = processWide<Streams>();
+    const std::unique_lock lock(streams.mutex);
+    return streams.attached.emplace(handle, std::make_shared<StreamTimeline>(handle, context))->second;
+}
+
+void StreamTimeline::detach() noexcept {
+    close();
+    if (forked()) {
+        return;
+    }
+    auto& streams = processWide<Streams>();
+    CUstream handle = nullptr;
+    {
+        const auto noNewCapture = processWide<Captures>().holdOff();
+        const std::scoped_lock lock(mutex_);
+        handle = std::exchange(handle_, nullptr);
+        if (context().alive()) {
+            record(handle, lastTicket);
+        }
+    }
+    const std::unique_lock lock(streams.mutex);
+    const auto [first, last] = streams.attached.equal_range(handle);
+    streams.attached.erase(std::find_if(first, last, [this](const auto& entry) { return entry.second.get() == this; }));
+}
+
+void StreamTimeline::beforeCapture(CUstream handle) noexcept {
+    auto& streams = processWide<Streams>();
+    std::vector<std::shared_ptr<StreamTimeline>> timelines;
+    {
+        const std::shared_lock lock(streams.mutex);
+        for (auto [entry, last] = streams.attached.equal_range(handle); entry != last; ++entry) {
+            timelines.push_back(entry->second);
+        }
+    }
+    for (const auto& timeline : timelines) {
+        if (timeline->context().alive()) {
+            timeline->fence(handle);
+        }
+    }
+}
+
+void StreamTimeline::afterReset() noexcept {
+    auto& streams = processWide<Streams>();
+    const std::shared_lock lock(streams.mutex);
+    const auto closeDead = [](const auto& entry) {
+        if (!entry.second->context().alive()) {
+            entry.second->close();
+        }
+    };
+    std::ranges::for_each(streams.attached, closeDead);
+    std::ranges::for_each(streams.raw, closeDead);
+}
+
+void StreamTimeline::fence(CUstream handle) noexcept {
+    const std::scoped_lock lock(mutex_);
+    record(handle, cut());
+}
+
+CUresult StreamTimeline::record(CUstream handle, Ticket ticket) {
+    const ContextScope scope(context());
+    CUstreamCaptureStatus status{};
+    const CUresult result = scope->StreamIsCapturing(handle, &status);
+    if (result != CUDA_SUCCESS || status != CU_STREAM_CAPTURE_STATUS_NONE) {
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    }
+    return fences_.record(ticket, [&](CUevent event) { return scope->EventRecord(event, handle); });
+}
+
+Timeline::Progress StreamTimeline::query(Ticket ticket) {
+    if (!context().alive()) {
+        advance();
+        close();
+        return Progress::reached;
+    }
+    {
+        const auto noNewCapture = processWide<Captures>().holdOff();
+        const std::scoped_lock lock(mutex_);
+        const ContextScope scope(context());
+        if (ticket > fences_.recorded() && handle_ != nullptr) {
+            if (const CUresult result = record(handle_, cut()); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+                check(result, "cuEventRecord");
+            }
+        }
+        advance(fences_.poll());
+        if (reached(ticket)) {
+            return Progress::reached;
+        }
+        if (ticket <= fences_.recorded() || handle_ != nullptr) {
+            return ticket <= fences_.recorded() ? Progress::pending : Progress::blocked;
+        }
+    }
+    return awaitAllWork(ticket);
+}
+
+Timeline::Progress StreamTimeline::awaitAllWork(Ticket ticket) {
+    AllWork& all = AllWork::instance();
+    std::unique_lock lock(mutex_);
+    if (!standIn_) {
+        standIn_ = std::pair{closed() ? lastTicket : cut(), all.now()};
+    }
+    const auto standIn = *standIn_;
+    lock.unlock();
+    if (const Progress progress = all.poll(standIn.second); progress != Progress::reached) {
+        return progress;
+    }
+    advance(standIn.first);
+    lock.lock();
+    standIn_.reset();
+    return reached(ticket) ? Progress::reached : Progress::pending;
+}
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Mila/Compute/Cuda/EventFences.hpp>
+#include <Mila/Compute/Cuda/StreamRef.hpp>
+
+#include <optional>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// The work of one CUDA stream.
+///
+/// With a handle, it records a fence when someone polls. A raw stream's handle may be destroyed at
+/// any time and so is not kept: its fences are recorded during the calls that bring it, and `AllWork`
+/// stands in for any that is missing.
+class StreamTimeline final : public Timeline {
+public:
+    /// What a call on a stream must be ordered with.
+    struct Resolved {
+        std::shared_ptr<Timeline> timeline; ///< Null where only `AllWork` is safe.
+        StreamTimeline* raw = nullptr; ///< The same, if it is a raw stream's.
+        std::shared_ptr<void> capture; ///< Keeps fences out of the capture while it lives.
+    };
+
+    /// The default streams' handles are taken to mean those of `context`.
+    static Resolved resolve(const StreamRef& stream, const Context& context);
+
+    /// A timeline that keeps the handle, which must stay valid until `detach`.
+    static std::shared_ptr<StreamTimeline> attach(CUstream handle, const Context& context);
+
+    /// Fences the stream's timeline, if it has one, so that its free memory can serve a capture.
+    static void beforeCapture(CUstream handle) noexcept;
+
+    /// Closes the timelines of streams that a reset destroyed.
+    static void afterReset() noexcept;
+
+    StreamTimeline(CUstream handle, const Context& context) noexcept : handle_(handle), fences_(context) {}
+
+    /// Records a last fence and forgets the handle.
+    void detach() noexcept;
+
+    /// Records a fence on `handle`, which is this stream. A failure only makes later polls slower.
+    void fence(CUstream handle) noexcept;
+
+    [[nodiscard]] const Context& context() const noexcept { return fences_.context(); }
+
+private:
+    static std::optional<Resolved> resolveCapture(CUstream handle);
+    Progress query(Ticket ticket) override;
+    CUresult record(CUstream handle, Ticket ticket);
+    Progress awaitAllWork(Ticket ticket);
+
+    std::mutex mutex_;
+    CUstream handle_;
+    EventFences fences_;
+    std::optional<std::pair<Ticket, Ticket>> standIn_; ///< A ticket here, and the one of `AllWork` that serves it.
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+/// Everything that the library asks of the operating system.
+namespace Mila::Dnn::Compute::Detail::System {
+
+inline constexpr std::size_t hugePageBytes = std::size_t{2} << 20;
+
+/// Inaccessible address space that starts on a huge page. Throws `std::bad_alloc`.
+void* reserve(std::size_t bytes);
+void unreserve(void* start, std::size_t bytes) noexcept;
+
+/// Makes reserved space usable, on huge pages where there are any. Throws `std::bad_alloc`.
+void commit(void* start, std::size_t bytes);
+void decommit(void* start, std::size_t bytes) noexcept;
+
+/// Keeps the pages out of forked children.
+void hideFromChildren(void* start, std::size_t bytes) noexcept;
+
+std::size_t totalMemory() noexcept;
+std::size_t availableMemory();
+
+/// Whether `fenceAllThreads` works here.
+bool canFenceAllThreads() noexcept;
+
+/// Has every running thread of the process pass a full memory barrier.
+void fenceAllThreads() noexcept;
+
+/// Registers what runs around `fork`. Any of the three may be null.
+void onFork(void (*before)(), void (*inParent)(), void (*inChild)());
+
+/// The environment variable's value; empty if it is not set.
+std::string_view environment(const char* name) noexcept;
+
+/// The one object of this name in the process, whichever shared object asks. It is never destroyed.
+void* processObject(const char* name, void* (*create)());
+
+} // namespace Mila::Dnn::Compute::Detail::System
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// The process's one `T`, which is found by `T::processName`.
+template <class T> T& processWide() {
+    static T* const object = static_cast<T*>(System::processObject(T::processName, []() -> void* { return new T; }));
+    return *object;
+}
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <Mila/Compute/Pool/BlockTable.hpp>
+#include <Mila/Compute/Pool/ExtentHeap.hpp>
+#include <Mila/Compute/Pool/StitchCache.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// The memory of one lane, and where each block goes in it. Not thread-safe; calls no driver.
+class Arena {
+public:
+    Arena() = default;
+    Arena(const Arena&) = delete;
+    Arena& operator=(const Arena&) = delete;
+    ~Arena() = default;
+
+    /// How much a request needs when no hole fits it.
+    static std::size_t footprint(std::size_t size) noexcept { return size < smallBytes ? pocketBytes : size; }
+
+    /// Serves the request from a hole. Null if none fits.
+    [[gnu::always_inline]] Block* takeHole(std::size_t size) {
+        Block* hole = heap_.find(size);
+        return hole != nullptr ? place(hole, size) : nullptr;
+    }
+
+    /// After `takeHole` failed: serves it from a stitch or the tail. Null if neither can.
+    /// `state` tells this moment of the workload from others.
+    [[gnu::noinline]] Block* takeElsewhere(std::size_t size, std::uint64_t state) {
+        state = (state * 0x9E3779B97F4A7C15U + heap_.frontier()) * 0xC2B2AE3D27D4EB4FU + size;
+        if (Block* stitched = stitches_.takeRemembered(state, size)) {
+            return stitched;
+        }
+        if (Block* hole = heap_.findThoroughly(footprint(size))) {
+            return place(hole, size);
+        }
+        return size < smallBytes ? nullptr : stitches_.takeAny(state, size);
+    }
+
+    /// Serves the request from any free block that fits, for when the arena cannot grow.
+    Block* takeTightly(std::size_t size) {
+        Block* hole = heap_.findThoroughly(size);
+        return hole != nullptr ? place(hole, size) : nullptr;
+    }
+
+    /// Narrows a block that was taken with `alignment` to spare, to `size` bytes that have it.
+    Block* align(Block* block, std::size_t size, std::size_t alignment) {
+        const Address aligned = roundUp(block->key, alignment);
+        if (block->stitch == nullptr) {
+            block = heap_.take(heap_.give(block), Span{aligned, size});
+        }
+        block->key = aligned;
+        return block;
+    }
+
+    [[gnu::always_inline]] void give(Block* block) noexcept {
+        if (block->stitch != nullptr) [[unlikely]] {
+            stitches_.give(block);
+        } else {
+            heap_.give(block);
+        }
+    }
+
+    /// The free blocks from about `size` up, smallest first and the tail last.
+    [[nodiscard]] std::vector<Block*> holes(std::size_t size = 0) const {
+        std::vector<Block*> all;
+        heap_.findIf(size, [&all](Block& hole) {
+            all.push_back(&hole);
+            return false;
+        });
+        return all;
+    }
+
+    /// Adds free memory. If `grown`, the arena now grows at its end.
+    void receive(Extent extent, bool grown) { heap_.give(heap_.add(extent, grown)); }
+
+    /// Takes part of a free block out of the arena.
+    Extent surrender(Block* hole, Span span) { return heap_.remove(heap_.take(hole, span)); }
+
+    ExtentHeap& heap() noexcept { return heap_; }
+    StitchCache& stitches() noexcept { return stitches_; }
+    BlockTable& live() noexcept { return live_; }
+
+    [[nodiscard]] std::size_t metadataBytes() const noexcept {
+        return sizeof(Arena) + store_.bytes() + live_.bytes() + stitches_.bytes();
+    }
+
+private:
+    static constexpr std::size_t smallBytes = mebibyte;
+    static constexpr std::size_t pocketBytes = 2 * mebibyte;
+
+    // A small block that must cut into a large hole leaves a pocket before itself, which the next small
+    // ones fill. So they stay together, and do not each pin a page between two large blocks.
+    [[gnu::always_inline]] Block* place(Block* hole, std::size_t size) {
+        Block* block = size < smallBytes && hole->size >= pocketBytes ? heap_.take(hole, Span{hole->address + pocketBytes - size, size}) : heap_.take(hole, size);
+        block->key = block->address;
+        return block;
+    }
+
+    BlockTable live_;
+    BlockStore store_;
+    ExtentHeap heap_{store_};
+    StitchCache stitches_{heap_};
+};
+
+} // namespace Mila::Dnn::Compute::Detail

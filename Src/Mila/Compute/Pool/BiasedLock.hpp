@@ -1,0 +1,101 @@
+#pragma once
+
+#include <Mila/Compute/Platform/System.hpp>
+
+#include <atomic>
+#include <forward_list>
+#include <mutex>
+#include <thread>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A mutex that costs its usual thread no atomic read-modify-write.
+///
+/// A thread that locks it many times in a row is granted a bias, and then enters by raising its own
+/// flag. Any other thread withdraws the bias, fences all threads, and waits for that flag to fall.
+class BiasedLock {
+    struct Bias {
+        const void* thread = nullptr;
+        std::atomic<bool> inside{false};
+    };
+
+public:
+    /// Holds the lock for its life.
+    class Guard {
+    public:
+        [[gnu::always_inline]] explicit Guard(BiasedLock& lock) : lock_(&lock), bias_(lock.enter()) {}
+        Guard(const Guard&) = delete;
+        Guard& operator=(const Guard&) = delete;
+
+        [[gnu::always_inline]] ~Guard() {
+            if (bias_ != nullptr) [[likely]] {
+                bias_->inside.store(false, std::memory_order_release);
+            } else {
+                lock_->mutex_.unlock();
+            }
+        }
+
+    private:
+        BiasedLock* lock_;
+        Bias* bias_;
+    };
+
+    /// Tells the running threads apart.
+    static const void* thisThread() noexcept {
+        static thread_local const char marker = 0;
+        return &marker;
+    }
+
+private:
+    static constexpr unsigned streakForBias = 512;
+
+    [[gnu::always_inline]] Bias* enter() {
+        Bias* bias = bias_.load(std::memory_order_acquire);
+        if (bias->thread == thisThread()) [[likely]] {
+            bias->inside.store(true, std::memory_order_relaxed);
+            std::atomic_signal_fence(std::memory_order_seq_cst);
+            if (bias_.load(std::memory_order_acquire) == bias) [[likely]] {
+                return bias;
+            }
+            bias->inside.store(false, std::memory_order_release);
+        }
+        enterByMutex();
+        return nullptr;
+    }
+
+    [[gnu::noinline]] void enterByMutex() {
+        mutex_.lock();
+        if (const Bias* bias = bias_.load(std::memory_order_relaxed); bias != &nobody_) {
+            bias_.store(&nobody_);
+            System::fenceAllThreads();
+            while (bias->inside.load(std::memory_order_acquire)) {
+                std::this_thread::yield();
+            }
+        }
+        streak_ = lastThread_ == thisThread() ? streak_ + 1 : 0;
+        lastThread_ = thisThread();
+        if (streak_ >= streakForBias && System::canFenceAllThreads()) {
+            bias_.store(&ownBias(), std::memory_order_release);
+        }
+    }
+
+    // A flag for each thread: one that lost its bias may still raise and lower its flag once.
+    Bias& ownBias() {
+        for (Bias& bias : biases_) {
+            if (bias.thread == thisThread()) {
+                return bias;
+            }
+        }
+        biases_.emplace_front().thread = thisThread();
+        return biases_.front();
+    }
+
+    std::atomic<Bias*> bias_{&nobody_};
+    Bias nobody_;
+    std::mutex mutex_;
+    const void* lastThread_ = nullptr;
+    unsigned streak_ = 0;
+    std::forward_list<Bias> biases_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

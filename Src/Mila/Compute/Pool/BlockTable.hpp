@@ -1,0 +1,71 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Block.hpp>
+
+#include <utility>
+#include <vector>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Finds a live block from the user's address. Chains run through the blocks, so nothing is allocated.
+class BlockTable {
+public:
+    void insert(Block* block) {
+        if (++count_ > mostBlocks_) [[unlikely]] {
+            grow();
+        }
+        link(block);
+    }
+
+    /// The link that points at the block, or at null if there is none.
+    Block** find(Address key) noexcept {
+        Block** link = &buckets_[bucketOf(key)];
+        while (*link != nullptr && (*link)->key != key) [[unlikely]] {
+            link = &(*link)->next;
+        }
+        return link;
+    }
+
+    void erase(Block** link) noexcept {
+        *link = (*link)->next;
+        --count_;
+    }
+
+    template <class Visitor> void forEach(Visitor visit) const {
+        for (const Block* first : buckets_) {
+            for (const Block* block = first; block != nullptr; block = block->next) {
+                visit(*block);
+            }
+        }
+    }
+
+    [[nodiscard]] std::size_t size() const noexcept { return count_; }
+    [[nodiscard]] std::size_t bytes() const noexcept { return buckets_.size() * sizeof(void*); }
+
+private:
+    // A sparse table keeps the search loop predictable.
+    static constexpr std::size_t bucketsPerBlock = 8;
+    static constexpr unsigned firstBits = 8;
+
+    [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return (key * 0x9E3779B97F4A7C15U) >> shift_; }
+
+    void link(Block* block) noexcept { block->next = std::exchange(buckets_[bucketOf(block->key)], block); }
+
+    [[gnu::noinline]] void grow() {
+        const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));
+        --shift_;
+        mostBlocks_ *= 2;
+        for (Block* block : old) {
+            while (block != nullptr) {
+                link(std::exchange(block, block->next));
+            }
+        }
+    }
+
+    std::vector<Block*> buckets_ = std::vector<Block*>(std::size_t{1} << firstBits);
+    unsigned shift_ = 64 - firstBits;
+    std::size_t count_ = 0;
+    std::size_t mostBlocks_ = buckets_.size() / bucketsPerBlock;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Heap.hpp>
+
+#include <unordered_map>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A heap that address ranges can join and leave. Ranges that touch merge into one extent.
+class ExtentHeap : public Heap {
+public:
+    using Heap::Heap;
+
+    /// Adds a range, as one used block. If `grown`, the heap now grows at its end.
+    Block* add(Extent extent, bool grown) {
+        setTop(nullptr);
+        Block* block = store().get();
+        static_cast<Extent&>(*block) = extent;
+        if (Block* edge = takeEdge(ends_, extent.address, extent.origin)) {
+            link(edge->before, block);
+            store().put(edge);
+        } else {
+            link(makeEdge(starts_, extent.address, extent.origin), block);
+        }
+        if (Block* edge = takeEdge(starts_, extent.end(), extent.origin)) {
+            link(block, edge->after);
+            store().put(edge);
+        } else {
+            link(block, makeEdge(ends_, extent.end(), extent.origin));
+        }
+        topAddress_ = grown ? extent.end() : topAddress_;
+        restoreTop();
+        return block;
+    }
+
+    /// Takes a used block's range out of the heap.
+    Extent remove(Block* block) {
+        setTop(nullptr);
+        const Extent extent = *block;
+        if (Block* edge = takeEdge(starts_, extent.address, extent.origin)) {
+            store().put(edge);
+        } else {
+            link(block->before, makeEdge(ends_, extent.address, extent.origin));
+        }
+        if (Block* edge = takeEdge(ends_, extent.end(), extent.origin)) {
+            store().put(edge);
+        } else {
+            link(makeEdge(starts_, extent.end(), extent.origin), block->after);
+        }
+        store().put(block);
+        restoreTop();
+        return extent;
+    }
+
+    /// Where the tail starts, or would if the heap grew.
+    [[nodiscard]] Address frontier() const noexcept {
+        const Block* last = tail();
+        return last != nullptr ? last->address : topAddress_;
+    }
+
+private:
+    using Edges = std::unordered_map<Address, Block*>;
+
+    Block* makeEdge(Edges& edges, Address address, void* origin) {
+        Block* edge = store().get();
+        edge->origin = origin;
+        return edges[address] = edge;
+    }
+
+    static Block* takeEdge(Edges& edges, Address address, const void* origin) {
+        const auto found = edges.find(address);
+        return found != edges.end() && found->second->origin == origin ? edges.extract(found).mapped() : nullptr;
+    }
+
+    void restoreTop() {
+        const auto found = ends_.find(topAddress_);
+        setTop(found != ends_.end() ? found->second : nullptr);
+    }
+
+    Edges starts_;
+    Edges ends_;
+    Address topAddress_ = 0;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

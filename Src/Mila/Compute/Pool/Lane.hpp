@@ -1,0 +1,124 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Arena.hpp>
+#include <Mila/Compute/Pool/BiasedLock.hpp>
+#include <Mila/Compute/Pool/DeferredFrees.hpp>
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+namespace Mila::Dnn::Compute {
+class Pool;
+
+namespace Detail {
+
+struct Range;
+
+/// A number that one thread at a time changes, and any may read.
+class Counter {
+public:
+    [[nodiscard]] std::size_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
+    void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
+    void add(std::size_t value) noexcept { set(get() + value); }
+    void subtract(std::size_t value) noexcept { set(get() - value); }
+
+private:
+    std::atomic<std::size_t> value_{0};
+};
+
+/// One timeline's share of a pool.
+///
+/// Work on that timeline may use a free block of the arena at once. Anyone else must first see
+/// `lastFree` reached. No driver is ever called with the lock held.
+class alignas(64) Lane {
+public:
+    using Guard = BiasedLock::Guard;
+
+    Lane(const Pool* owner, std::shared_ptr<Timeline> served, bool reusesInOrder)
+        : pool(owner), inOrder(reusesInOrder), timeline(std::move(served)) {}
+
+    /// Null if the arena has no room. Holes come first, since they never depend on deferred frees.
+    [[gnu::always_inline]] Block* take(std::size_t size, bool despiteDeferred) {
+        Block* block = arena.takeHole(size);
+        if (block == nullptr && (despiteDeferred || deferred.empty())) {
+            block = arena.takeElsewhere(size, liveBytes.get() + deferred.bytes());
+        }
+        return block;
+    }
+
+    /// Makes a taken block live.
+    [[gnu::always_inline]] void* admit(Block* block, std::size_t requested) {
+        block->requested = requested;
+        arena.live().insert(block);
+        liveBytes.add(requested);
+        allocations.add(1);
+        return toPointer(block->key);
+    }
+
+    /// Ends the life of the block that `link` points at.
+    [[gnu::always_inline]] Block* dismiss(Block** link) noexcept {
+        Block* block = *link;
+        arena.live().erase(link);
+        liveBytes.subtract(block->requested);
+        return block;
+    }
+
+    /// Makes a block free, now that it waits for no other timeline.
+    void release(Block* block) noexcept {
+        lastFree = std::max(lastFree, block->freedAt);
+        arena.give(block);
+    }
+
+    /// Makes a block free for anyone once the ticket is reached.
+    [[gnu::noinline]] void defer(Block* block, Timeline& user, Timeline::Ticket ticket) noexcept {
+        block->freedAt = 0;
+        deferred.await(block, user, ticket);
+        if (block->fences == 0) {
+            release(block);
+        }
+    }
+
+    /// Releases the deferred blocks whose work has ended. Takes the lock itself.
+    void collect() {
+        std::vector<Fence> fences;
+        {
+            const Guard guard(lock);
+            deferred.listFences(fences);
+        }
+        if (fences.empty()) {
+            return;
+        }
+        for (const Fence& fence : fences) {
+            static_cast<void>(fence.poll());
+        }
+        const Guard guard(lock);
+        deferred.drain([this](Block* block) { release(block); });
+    }
+
+    /// What must pass before the free blocks may leave. Takes the lock itself.
+    Fence freeFence() {
+        const Guard guard(lock);
+        return {timeline, lastFree};
+    }
+
+    const Pool* const pool;
+    const bool inOrder; ///< If not, a freed block also waits for the lane's own timeline.
+    Lane* nextInPool = nullptr;
+
+    BiasedLock lock;
+    std::shared_ptr<Timeline> timeline; ///< From here to `arena`, the lock guards all writes.
+    Timeline::Ticket lastFree = 0;
+    Counter liveBytes;
+    Counter allocations;
+    DeferredFrees deferred;
+    std::unordered_map<const Block*, std::vector<std::shared_ptr<Timeline>>> otherUsers;
+    Arena arena;
+
+    Counter allowance; ///< How high `liveBytes` can go without a new peak in the pool.
+    std::size_t allocationsAtLastShare = 0;
+
+    std::weak_ptr<Range> growsInto; ///< Guarded by the pool's growth mutex.
+    std::atomic<int> threadsInNeed{0};
+    std::atomic<const void*> lastThreadInNeed{nullptr};
+};
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute

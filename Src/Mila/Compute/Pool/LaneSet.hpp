@@ -1,0 +1,125 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Lane.hpp>
+
+#include <list>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A pool's lanes. They are reused but never destroyed, so any thread may walk them without a lock.
+class LaneSet {
+public:
+    class Iterator {
+    public:
+        explicit Iterator(Lane* lane) noexcept : lane_(lane) {}
+        Lane& operator*() const noexcept { return *lane_; }
+        void operator++() noexcept { lane_ = lane_->nextInPool; }
+        bool operator==(const Iterator&) const = default;
+
+    private:
+        Lane* lane_;
+    };
+
+    [[nodiscard]] Iterator begin() const noexcept { return Iterator(first_.load(std::memory_order_acquire)); }
+    [[nodiscard]] static Iterator end() noexcept { return Iterator(nullptr); }
+
+    /// The timeline's lane. A new timeline takes over the lane of one that has ended, if there is one.
+    Lane& open(const Pool* pool, Timeline& timeline, bool inOrder) {
+        if (const std::scoped_lock lock(mutex_); byTimeline_.contains(&timeline)) {
+            return *byTimeline_[&timeline];
+        }
+        const auto [lane, ended] = findEnded();
+        const std::scoped_lock lock(mutex_);
+        if (byTimeline_.contains(&timeline)) {
+            return *byTimeline_[&timeline];
+        }
+        if (lane != nullptr && byTimeline_.erase(ended.get()) != 0) {
+            const Lane::Guard guard(lane->lock);
+            lane->timeline = timeline.shared_from_this();
+            lane->lastFree = 0;
+            return *(byTimeline_[&timeline] = lane);
+        }
+        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);
+        fresh.nextInPool = first_.load();
+        first_.store(&fresh);
+        return *(byTimeline_[&timeline] = &fresh);
+    }
+
+    /// Calls `visit(lane, link)` on the live block at `key`, with its lane locked. False if there is none.
+    template <class Visitor> bool withBlock(Address key, Lane* likely, Visitor visit) {
+        const auto search = [&](Lane& lane) {
+            const Lane::Guard guard(lane.lock);
+            Block** link = lane.arena.live().find(key);
+            return *link != nullptr && (visit(lane, link), true);
+        };
+        auto& hint = homes_[key / mebibyte % homes_.size()];
+        Lane* const hinted = hint.load(std::memory_order_acquire);
+        if (hinted != nullptr && search(*hinted)) {
+            return true;
+        }
+        const auto searchAndNote = [&](Lane& lane) { return search(lane) && (hint.store(&lane), true); };
+        if (likely != nullptr && searchAndNote(*likely)) {
+            return true;
+        }
+        for (Lane& lane : *this) {
+            if (searchAndNote(lane)) {
+                return true;
+            }
+        }
+        return false;
+    }
+
+    /// Call when a lane has passed its allowance. Allowances add up to the peak, so the peak is
+    /// known without a counter that all threads share.
+    void notePeak(Lane& asking) {
+        const std::scoped_lock lock(mutex_);
+        const auto active = [&asking](const Lane& lane) {
+            return &lane == &asking || lane.allocations.get() != lane.allocationsAtLastShare;
+        };
+        std::size_t live = 0;
+        std::size_t sharers = 0;
+        for (Lane& lane : *this) {
+            const std::size_t own = lane.liveBytes.get();
+            lane.allowance.set(own);
+            live += own;
+            sharers += active(lane) ? 1 : 0;
+        }
+        peakLive_.set(std::max(peakLive_.get(), live));
+        const std::size_t share = (peakLive_.get() - live) / std::max<std::size_t>(sharers, 1);
+        for (Lane& lane : *this) {
+            if (sharers > 0 && active(lane)) {
+                lane.allowance.add(share);
+                lane.allocationsAtLastShare = lane.allocations.get();
+                --sharers;
+            }
+        }
+    }
+
+    void resetPeak() {
+        peakLive_.set(0);
+        notePeak(*begin());
+    }
+
+    [[nodiscard]] std::size_t peakLive() const noexcept { return peakLive_.get(); }
+    std::mutex& mutex() noexcept { return mutex_; }
+
+private:
+    std::pair<Lane*, std::shared_ptr<Timeline>> findEnded() const {
+        for (Lane& lane : *this) {
+            const auto timeline = lane.freeFence().timeline;
+            if (timeline->closed() && timeline->poll(timeline->now()) == Timeline::Progress::reached) {
+                return {&lane, timeline};
+            }
+        }
+        return {};
+    }
+
+    std::mutex mutex_; ///< Never held over a driver call.
+    std::list<Lane> lanes_;
+    std::atomic<Lane*> first_{nullptr};
+    std::unordered_map<const Timeline*, Lane*> byTimeline_;
+    std::array<std::atomic<Lane*>, 1024> homes_{}; ///< Where a block near an address was last found.
+    Counter peakLive_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

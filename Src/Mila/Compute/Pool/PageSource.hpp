@@ -1,0 +1,60 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Block.hpp>
+
+#include <atomic>
+#include <optional>
+
+namespace Mila::Dnn::Compute {
+
+/// Where a pool gets its memory. It is called only to grow, stitch and trim, from any thread.
+///
+/// A call that fails changes nothing. It throws `std::bad_alloc` if memory has run out.
+class PageSource {
+public:
+    /// The source's name for the physical memory of one page.
+    using Handle = std::uint64_t;
+
+    enum class Layout : std::uint8_t {
+        exact, ///< `reserve` allocates, once for each block and at the block's size.
+        segments, ///< `reserve` allocates; the pool divides each allocation.
+        range, ///< `reserve` takes addresses; `create` and `map` back them page by page.
+        stitchedRange ///< As `range`, and a page can be mapped at several addresses.
+    };
+
+    struct Shape {
+        Layout layout = Layout::segments;
+        std::size_t granularity = 2 * Detail::mebibyte; ///< Of every size; a power of two.
+        std::size_t capacity = 0; ///< No larger request can succeed.
+    };
+
+    explicit PageSource(Shape shape) noexcept : shape_(shape) {}
+    PageSource(const PageSource&) = delete;
+    PageSource& operator=(const PageSource&) = delete;
+    virtual ~PageSource() = default;
+
+    virtual Address reserve(std::size_t bytes) = 0;
+    virtual void unreserve(Address address, std::size_t bytes) noexcept = 0;
+    virtual Handle create(std::size_t /*bytes*/) { return 0; }
+    virtual void destroy(Handle /*page*/) noexcept {}
+    virtual void map(Address /*address*/, std::size_t /*bytes*/, Handle /*page*/) {}
+    virtual void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept {}
+
+    /// Called after a trim, to finish any release that the system refused.
+    virtual void tidy() noexcept {}
+
+    /// What the system could still give, where that is known.
+    virtual std::optional<std::size_t> freeBytes() { return std::nullopt; }
+
+    [[nodiscard]] const Shape& shape() const noexcept { return shape_; }
+    [[nodiscard]] std::uint64_t driverCalls() const noexcept { return driverCalls_.load(); }
+
+protected:
+    void countCalls(unsigned calls = 1) noexcept { driverCalls_ += calls; }
+
+private:
+    Shape shape_;
+    std::atomic<std::uint64_t> driverCalls_{0};
+};
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Lane.hpp>
+#include <Mila/Compute/Pool/PageSource.hpp>
+
+#include <functional>
+#include <map>
+#include <span>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// One reservation of the source. Pages have been mapped from its start up to `top`.
+struct Range : Span {
+    Address top = 0;
+    std::size_t pages = 0;
+};
+
+/// The unit in which memory is taken, stitched and returned. Pages differ in size.
+struct Page : Span {
+    PageSource::Handle handle = 0;
+    std::shared_ptr<Range> range;
+    std::size_t aliases = 0; ///< Stitches that map it.
+};
+
+/// The physical memory that a pool holds, and where it is mapped. Not thread-safe.
+///
+/// A call that throws has undone what it did.
+class PageTable {
+public:
+    /// `forbidden` tells the address ranges that must not be used.
+    PageTable(PageSource& source, std::function<bool(Span)> forbidden) : source_(&source), forbidden_(std::move(forbidden)) {}
+
+    /// Takes `bytes` more, at the top of `range` if there is room, and else in a new range that
+    /// has room for `blockBytes`.
+    Extent grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes);
+
+    /// Returns the pages that lie wholly in `span`. They must be in no heap and no stitch.
+    void release(Span span) noexcept;
+
+    /// Ranges with no page left. The caller passes each to `unreserve`, with no lock held, because
+    /// freeing a segment waits for the device.
+    std::vector<Span> takeEmptyRanges() noexcept { return std::exchange(emptyRanges_, {}); }
+    void unreserve(Span range) noexcept;
+
+    /// The runs of whole pages in `span` that no stitch maps.
+    [[nodiscard]] std::vector<Span> releasable(Span span) const;
+
+    /// From the first page boundary in `span` to the last. Nothing if it holds no boundary.
+    [[nodiscard]] std::optional<Span> betweenBoundaries(Span span) const;
+
+    std::unique_ptr<Stitch> stitch(std::span<const Span> pieces);
+    void unstitch(const Stitch& stitch) noexcept;
+
+    [[nodiscard]] std::size_t held() const noexcept { return held_.load(); }
+    [[nodiscard]] std::size_t peakHeld() const noexcept { return peakHeld_.load(); }
+    [[nodiscard]] std::size_t mappings() const noexcept { return mappings_.get(); }
+    void resetPeak() noexcept { peakHeld_ = held(); }
+
+private:
+    [[nodiscard]] bool segmented() const noexcept { return source_->shape().layout <= PageSource::Layout::segments; }
+    std::shared_ptr<Range> reserve(std::size_t bytes);
+    std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes);
+    [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
+    void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);
+    void hold(std::size_t bytes) noexcept;
+
+    PageSource* source_;
+    std::function<bool(Span)> forbidden_;
+    std::map<Address, Page> pages_;
+    std::vector<Span> emptyRanges_;
+    std::atomic<std::size_t> ranges_{0};
+    std::atomic<std::size_t> held_{0};
+    std::atomic<std::size_t> peakHeld_{0};
+    Counter mappings_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

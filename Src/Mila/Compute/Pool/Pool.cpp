@@ -1,0 +1,236 @@
+// A pool's life, its slow paths and its reports.
+#include <Mila/Compute/Pool/Pool.hpp>
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <deque>
+
+namespace Mila::Dnn::Compute {
+namespace {
+
+using namespace Detail;
+
+struct PoolCount {
+    static constexpr const char* processName = "PoolCount";
+    std::atomic<std::size_t> made{0};
+};
+
+// The heap's bins end above this.
+constexpr std::size_t largestCapacity = std::size_t{1} << 47;
+
+std::string describe(std::optional<std::size_t> bytes, const char* otherwise = "") {
+    return bytes ? fmt::format("{} bytes ({:.1f} MiB)", *bytes, static_cast<double>(*bytes) / mebibyte) : otherwise;
+}
+
+} // namespace
+
+OutOfMemory::OutOfMemory(std::string_view memoryName, const Figures& figures)
+    : message_(fmt::format("out of {}: requested {}, live {}, held {}, free {}, limit {}", memoryName,
+                           describe(figures.requestedBytes), describe(figures.liveBytes), describe(figures.heldBytes),
+                           describe(figures.freeBytes, "unknown"), describe(figures.limitBytes, "none"))),
+      figures_(figures) {}
+
+Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
+    : slot_(processWide<PoolCount>().made++ % Timeline::laneSlots), alignment_(settings.alignment),
+      capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().count),
+      layout_(source->shape().layout), reuse_(settings.reuse), name_(std::move(settings.name)),
+      everything_(std::move(settings.everything)), source_(std::move(source)),
+      unordered_(&lanes_.open(this, *everything_, false)), pages_(*source_, [this](Span span) {
+          const std::scoped_lock lock(lostMutex_);
+          return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
+      }) {
+    const std::size_t granularity = source_->shape().granularity;
+    if (!std::has_single_bit(alignment_) || !std::has_single_bit(granularity) || capacity_ == 0) {
+        throw std::invalid_argument(fmt::format("a pool needs a capacity, and powers of two for its alignment ({}) and granularity ({})", alignment_, granularity));
+    }
+    alignment_ = std::max<std::size_t>(alignment_, 64);
+}
+
+Pool::~Pool() {
+    abandon();
+    for (Lane& lane : lanes_) {
+        Lane* expected = &lane;
+        lane.timeline->lanes_[slot_].compare_exchange_strong(expected, nullptr);
+    }
+}
+
+void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline) {
+    if (!std::has_single_bit(alignment)) {
+        throw std::invalid_argument(fmt::format("an alignment must be a power of two, not {}", alignment));
+    }
+    if (bytes > capacity_ || alignment > capacity_) {
+        throwOutOfMemory(bytes);
+    }
+    const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
+    const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
+    const Request request{laneOf(timeline), bytes, alignment, size + slack};
+    request.lane.collect();
+    void* pointer = serve(request);
+    if (pointer == nullptr) {
+        pointer = awaitOwnFrees(request);
+    }
+    if (pointer == nullptr) {
+        pointer = supplyAndServe(request, false);
+    }
+    if (pointer == nullptr) {
+        pointer = serveUnderPressure(request);
+    }
+    watchPeak(request.lane);
+    return pointer;
+}
+
+void* Pool::serve(const Request& request, bool underPressure) {
+    Lane& lane = request.lane;
+    const Lane::Guard guard(lane.lock);
+    Block* block = layout_ == Layout::exact ? nullptr : lane.take(request.size, true);
+    if (block == nullptr && underPressure) {
+        block = lane.arena.takeTightly(request.size);
+    }
+    if (block == nullptr) {
+        return nullptr;
+    }
+    if (request.alignment > alignment_) {
+        block = lane.arena.align(block, request.size - (request.alignment - alignment_), request.alignment);
+    }
+    return lane.admit(block, request.bytes);
+}
+
+Lane& Pool::laneOf(Timeline& timeline) {
+    if (Lane* lane = cachedLane(timeline)) {
+        return *lane;
+    }
+    Lane& lane = lanes_.open(this, timeline, reuse_ == Reuse::inOrder);
+    if (layout_ != Layout::exact) { // Which must never take the fast path.
+        timeline.lanes_[slot_].store(&lane);
+        if (timeline.closed()) {
+            timeline.close();
+        }
+    }
+    return lane;
+}
+
+void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+    std::optional<std::size_t> otherSize;
+    const auto freeBlock = [&](Lane& home, Block** link) {
+        if (!hasSize(**link, bytes)) {
+            otherSize = (*link)->requested;
+            return;
+        }
+        Block* block = home.dismiss(link);
+        const auto await = [&](Timeline& user) {
+            if (&user != home.timeline.get() || !home.inOrder) {
+                home.deferred.await(block, user, user.now());
+            }
+        };
+        block->freedAt = home.inOrder ? home.timeline->now() : 0;
+        await(timeline);
+        if (&home != unordered_ && home.timeline.get() != &timeline) {
+            await(*home.timeline);
+        }
+        if (std::exchange(block->shared, false)) {
+            const auto users = home.otherUsers.extract(block);
+            std::ranges::for_each(users.mapped(), [&](const auto& user) { await(*user); });
+        }
+        if (block->fences == 0) {
+            home.release(block);
+        }
+    };
+    if (pointer == nullptr) {
+        return;
+    }
+    if (!lanes_.withBlock(toAddress(pointer), cachedLane(timeline), freeBlock)) {
+        if (const std::scoped_lock lock(lostMutex_); lost_.erase(toAddress(pointer)) == 0) {
+            reportInvalidFree(pointer, "it was freed before, or this pool did not allocate it");
+        }
+    } else if (otherSize) {
+        reportInvalidFree(pointer, fmt::format("the block there has {} bytes, not {}", *otherSize, bytes));
+    }
+}
+
+bool Pool::recordUse(const void* pointer, Timeline& timeline) {
+    return lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
+        if (&timeline == home.timeline.get() && &home != unordered_) {
+            return;
+        }
+        auto& users = home.otherUsers[*link];
+        (*link)->shared = true;
+        std::erase_if(users, [&](const auto& user) { return user.get() == &timeline || user->reached(user->now()); });
+        users.push_back(timeline.shared_from_this());
+    });
+}
+
+void Pool::notePeak(Lane& lane) { lanes_.notePeak(lane); }
+
+void Pool::reportInvalidFree(const void* pointer, const std::string& reason) noexcept {
+    ++invalidFrees_;
+    std::fputs(fmt::format("MilaCompute: ignored an invalid free of {} in {}: {}\n", pointer, name_, reason).c_str(), stderr);
+}
+
+void Pool::throwOutOfMemory(std::size_t bytes) {
+    const MemoryStatistics now = statistics();
+    throw OutOfMemory(name_, {bytes, now.liveBytes, now.heldBytes, source_->freeBytes(), limit()});
+}
+
+std::optional<std::size_t> Pool::limit() const noexcept {
+    const std::size_t bytes = limit_;
+    return bytes != noLimit ? std::optional(bytes) : std::nullopt;
+}
+
+void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {
+    const std::scoped_lock lock(growthMutex_);
+    handler_.swap(handler);
+}
+
+MemoryStatistics Pool::statistics() {
+    MemoryStatistics result;
+    for (const Lane& lane : lanes_) {
+        result.liveBytes += lane.liveBytes.get();
+        result.allocations += lane.allocations.get();
+    }
+    result.peakLiveBytes = std::max(lanes_.peakLive(), result.liveBytes);
+    result.heldBytes = pages_.held();
+    result.peakHeldBytes = std::max(pages_.peakHeld(), result.heldBytes);
+    result.driverCalls = source_->driverCalls();
+    result.invalidFrees = invalidFrees_;
+    result.mappings = pages_.mappings();
+    return result;
+}
+
+std::size_t Pool::metadataBytes() {
+    std::size_t bytes = sizeof(Pool) + pages_.mappings() * sizeof(Page);
+    for (Lane& lane : lanes_) {
+        const Lane::Guard guard(lane.lock);
+        bytes += lane.arena.metadataBytes();
+    }
+    return bytes;
+}
+
+void Pool::resetPeaks() {
+    lanes_.resetPeak();
+    pages_.resetPeak();
+}
+
+void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit) {
+    for (Lane& lane : lanes_) {
+        const Lane::Guard guard(lane.lock);
+        lane.arena.live().forEach([&](const Block& block) { visit(toPointer(block.key), block.requested); });
+    }
+}
+
+std::shared_ptr<void> Pool::freeze() {
+    struct Locks {
+        std::vector<std::unique_lock<std::mutex>> mutexes;
+        std::deque<Lane::Guard> lanes;
+    };
+    auto locks = std::make_shared<Locks>();
+    for (std::mutex* mutex : {&growthMutex_, &lostMutex_, &lanes_.mutex()}) {
+        locks->mutexes.emplace_back(*mutex);
+    }
+    for (Lane& lane : lanes_) {
+        locks->lanes.emplace_back(lane.lock);
+    }
+    return locks;
+}
+
+} // namespace Mila::Dnn::Compute

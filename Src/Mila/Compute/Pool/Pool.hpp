@@ -1,0 +1,210 @@
+#pragma once
+
+#include <Mila/Compute/Pool/LaneSet.hpp>
+#include <Mila/Compute/Pool/PageTable.hpp>
+#include <Mila/Compute/Pool/Statistics.hpp>
+
+#include <functional>
+#include <set>
+#include <string>
+
+namespace Mila::Dnn::Compute {
+
+/// When a freed block may be handed out again.
+enum class Reuse : std::uint8_t {
+    inOrder, ///< At once, for later work on the same timeline.
+    afterCompletion ///< Once its work has ended, because the host may write it the moment it gets it.
+};
+
+/// Called with the requested size when nothing more can be reclaimed. It may free memory, and
+/// returns whether to try again.
+using OutOfMemoryHandler = std::function<bool(std::size_t)>;
+
+/// Stands for a block's size in a free, where the caller does not know it.
+inline constexpr std::size_t unknownSize = std::numeric_limits<std::size_t>::max();
+
+namespace Detail {
+
+/// While this is not zero, every call takes the slow path, where captures and forks are looked for.
+struct Diversions {
+    static constexpr const char* processName = "Diversions";
+    alignas(64) std::atomic<int> count{0};
+};
+
+} // namespace Detail
+
+/// The allocator behind every resource. Thread-safe.
+class Pool {
+public:
+    struct Settings {
+        std::string name; ///< For messages.
+        std::size_t alignment = 256; ///< Of every block; a power of two, 64 or more.
+        Reuse reuse = Reuse::inOrder;
+        /// All work together: what calls without a stream wait for.
+        std::shared_ptr<Timeline> everything = std::make_shared<HostTimeline>();
+    };
+
+    Pool(Settings settings, std::unique_ptr<PageSource> source);
+    Pool(const Pool&) = delete;
+    Pool& operator=(const Pool&) = delete;
+    ~Pool();
+
+    /// The fast path of `allocate`, at the pool's own alignment. Null where the slow path is needed.
+    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, Timeline& timeline) {
+        Detail::Lane* lane = fastLane(timeline);
+        if (lane == nullptr || bytes - 1 >= capacity_) [[unlikely]] {
+            return nullptr;
+        }
+        void* pointer = nullptr;
+        {
+            const Detail::Lane::Guard guard(lane->lock);
+            Detail::Block* block = lane->timeline.get() == &timeline ? lane->take(Detail::roundUp(bytes, alignment_), false) : nullptr;
+            if (block == nullptr) [[unlikely]] {
+                return nullptr;
+            }
+            pointer = lane->admit(block, bytes);
+        }
+        watchPeak(*lane);
+        return pointer;
+    }
+
+    /// The fast path of `deallocate`. False where the slow path is needed.
+    [[gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+        Detail::Lane* lane = fastLane(timeline);
+        if (lane == nullptr) [[unlikely]] {
+            return false;
+        }
+        const Detail::Lane::Guard guard(lane->lock);
+        Detail::Block** link = lane->arena.live().find(Detail::toAddress(pointer));
+        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || lane->timeline.get() != &timeline) [[unlikely]] {
+            return false;
+        }
+        if (lane->inOrder) [[likely]] {
+            lane->lastFree = timeline.now();
+            lane->arena.give(lane->dismiss(link));
+        } else {
+            lane->defer(lane->dismiss(link), timeline, timeline.now());
+        }
+        return true;
+    }
+
+    /// A block for work on `timeline`; for `everything()`, one that no queued work touches.
+    void* allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline);
+
+    /// Frees a block after the work queued on `timeline` and on its own. Never waits for the device.
+    /// A pointer that is not live, or a wrong size, is reported and ignored.
+    void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept;
+
+    /// Makes the block's free wait for `timeline` too. False if `pointer` is no live block.
+    bool recordUse(const void* pointer, Timeline& timeline);
+
+    /// Waits for the work on freed blocks, and returns every unused page to the source.
+    void trim();
+
+    /// Forgets all memory, because the source has lost it. Later frees of its blocks are ignored.
+    void abandon();
+
+    /// The most that the pool may hold. It does not shrink the pool: `trim` does.
+    void setLimit(std::optional<std::size_t> bytes) noexcept { limit_ = bytes.value_or(noLimit); }
+    [[nodiscard]] std::optional<std::size_t> limit() const noexcept;
+    void setOutOfMemoryHandler(OutOfMemoryHandler handler);
+
+    [[nodiscard]] MemoryStatistics statistics();
+    void resetPeaks();
+
+    /// Roughly how much host memory the pool's own records take.
+    [[nodiscard]] std::size_t metadataBytes();
+
+    /// Calls `visit(pointer, bytes)` for each live block. `visit` must not call the pool.
+    void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
+
+    /// Stops all other threads' calls until the result is destroyed, as a `fork` needs.
+    [[nodiscard]] std::shared_ptr<void> freeze();
+
+    [[nodiscard]] const std::string& name() const noexcept { return name_; }
+    [[nodiscard]] Timeline& everything() const noexcept { return *everything_; }
+    [[nodiscard]] PageSource& source() const noexcept { return *source_; }
+
+private:
+    using Lane = Detail::Lane;
+    using Layout = PageSource::Layout;
+    static constexpr std::size_t noLimit = std::numeric_limits<std::size_t>::max();
+
+    struct Request {
+        Lane& lane;
+        std::size_t bytes;
+        std::size_t alignment;
+        std::size_t size; ///< Rounded, with room to align.
+    };
+
+    struct RetiredStitch {
+        std::unique_ptr<Detail::Stitch> stitch;
+        Detail::Fence fence;
+    };
+
+    static bool hasSize(const Detail::Block& block, std::size_t bytes) noexcept { return block.requested == bytes || bytes == unknownSize; }
+
+    [[nodiscard]] Lane* cachedLane(const Timeline& timeline) const noexcept {
+        Lane* lane = timeline.lanes_[slot_].load(std::memory_order_acquire);
+        return lane != nullptr && lane->pool == this ? lane : nullptr;
+    }
+
+    [[nodiscard]] Lane* fastLane(const Timeline& timeline) const noexcept {
+        return diversions_->load(std::memory_order_relaxed) == 0 ? cachedLane(timeline) : nullptr;
+    }
+
+    void watchPeak(Lane& lane) {
+        if (lane.liveBytes.get() > lane.allowance.get()) [[unlikely]] {
+            notePeak(lane);
+        }
+    }
+
+    // Pool.cpp
+    void notePeak(Lane& lane);
+    Lane& laneOf(Timeline& timeline);
+    void* serve(const Request& request, bool underPressure = false);
+    void reportInvalidFree(const void* pointer, const std::string& reason) noexcept;
+    [[noreturn]] void throwOutOfMemory(std::size_t bytes);
+
+    // PoolGrowth.cpp
+    void* supplyAndServe(const Request& request, bool underPressure);
+    void* serveExactly(const Request& request);
+    void supply(Lane& lane, std::size_t size, bool underPressure);
+    bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
+    Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
+    void* awaitOwnFrees(const Request& request);
+
+    // PoolReclaim.cpp
+    void* serveUnderPressure(const Request& request);
+    bool reclaim(const std::function<bool()>& enough);
+    std::vector<Detail::Fence> recall(bool onlyReady);
+    void releaseUnused();
+    void retireStitches(Lane& lane, bool all);
+    void unmapRetiredStitches();
+    void unreserveEmptyRanges() noexcept;
+
+    std::size_t slot_;
+    std::size_t alignment_;
+    std::size_t capacity_;
+    const std::atomic<int>* diversions_;
+    Layout layout_;
+    Reuse reuse_;
+    std::string name_;
+    std::shared_ptr<Timeline> everything_;
+    std::unique_ptr<PageSource> source_;
+    Detail::LaneSet lanes_;
+    Lane* unordered_; ///< The lane of `everything_`. No queued work touches its free blocks.
+    std::atomic<std::size_t> limit_{noLimit};
+    std::atomic<std::uint64_t> invalidFrees_{0};
+    std::atomic<std::size_t> rangesInFlight_{0};
+
+    // Locks are taken in this order, and then the lane set's and a lane's. A free never takes the first.
+    std::mutex growthMutex_;
+    Detail::PageTable pages_;
+    std::vector<RetiredStitch> retired_;
+    OutOfMemoryHandler handler_;
+    std::mutex lostMutex_;
+    std::set<Address> lost_; ///< Blocks that were live at `abandon`. Their addresses are not used again.
+};
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <utility>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Runs an action at the end of the scope, unless it was cancelled.
+template <class Action> class Rollback {
+public:
+    explicit Rollback(Action action) noexcept : action_(std::move(action)) {}
+    Rollback(const Rollback&) = delete;
+    Rollback& operator=(const Rollback&) = delete;
+
+    ~Rollback() {
+        if (armed_) {
+            action_();
+        }
+    }
+
+    void cancel() noexcept { armed_ = false; }
+
+private:
+    Action action_;
+    bool armed_ = true;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

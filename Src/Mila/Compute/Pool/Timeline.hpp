@@ -1,0 +1,94 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <limits>
+#include <memory>
+
+namespace Mila::Dnn::Compute {
+namespace Detail {
+class Lane;
+}
+
+/// A queue of work that may touch memory: a stream, a graph, or all streams together.
+///
+/// A ticket stands for the work queued so far. Taking one is a plain load; a real fence is recorded
+/// only when someone polls, and then serves every ticket taken before it.
+class Timeline : public std::enable_shared_from_this<Timeline> {
+public:
+    using Ticket = std::uint64_t;
+
+    enum class Progress : std::uint8_t {
+        reached,
+        pending,
+        blocked ///< Waiting cannot help: a capture is open, or a graph lives.
+    };
+
+    Timeline() = default;
+    Timeline(const Timeline&) = delete;
+    Timeline& operator=(const Timeline&) = delete;
+    virtual ~Timeline() = default;
+
+    [[nodiscard]] Ticket now() const noexcept { return next_.load(std::memory_order_relaxed); }
+
+    /// Whether the ticket's work is known to have ended, without asking the device.
+    [[nodiscard]] bool reached(Ticket ticket) const noexcept { return ticket <= done_.load(std::memory_order_acquire); }
+
+    /// Asks whether the ticket's work has ended. Never waits for it.
+    Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : query(ticket); }
+
+    /// Whether no more work can be queued.
+    [[nodiscard]] bool closed() const noexcept { return closed_.load(); }
+
+    void close() noexcept {
+        closed_.store(true);
+        for (auto& lane : lanes_) {
+            lane.store(nullptr);
+        }
+    }
+
+protected:
+    virtual Progress query(Ticket ticket) = 0;
+
+    /// Call before recording a fence. Returns the last ticket that the fence serves.
+    Ticket cut() noexcept { return next_.fetch_add(1); }
+
+    /// Notes that all tickets up to this one are reached; by default, all that there will ever be.
+    void advance(Ticket ticket = std::numeric_limits<Ticket>::max()) noexcept {
+        Ticket done = done_.load();
+        while (done < ticket && !done_.compare_exchange_weak(done, ticket)) {
+        }
+    }
+
+private:
+    friend class Pool;
+    static constexpr std::size_t laneSlots = 16;
+
+    std::atomic<Ticket> next_{1};
+    std::atomic<Ticket> done_{0};
+    std::atomic<bool> closed_{false};
+    std::array<std::atomic<Detail::Lane*>, laneSlots> lanes_{}; ///< Each pool's way to its lane.
+};
+
+/// A timeline whose work has always ended: a host thread, or a stream in a dry run.
+class HostTimeline final : public Timeline {
+public:
+    HostTimeline() noexcept { advance(); }
+
+private:
+    Progress query(Ticket /*ticket*/) override { return Progress::reached; }
+};
+
+namespace Detail {
+
+struct Fence {
+    std::shared_ptr<Timeline> timeline;
+    Timeline::Ticket ticket = 0;
+
+    [[nodiscard]] Timeline::Progress poll() const { return timeline->poll(ticket); }
+    [[nodiscard]] bool passed() const { return poll() == Timeline::Progress::reached; }
+};
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute
