@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/Captures.hpp>
-#include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Pool/Diversions.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 

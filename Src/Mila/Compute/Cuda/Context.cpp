@@ -13,6 +13,7 @@ struct Contexts {
     static constexpr const char* processName = "Contexts";
     std::mutex mutex;
     std::deque<Context> all;
+    std::vector<std::function<void()>> resetListeners;
     std::vector<std::atomic<const Context*>> latest = std::vector<std::atomic<const Context*>>(static_cast<std::size_t>(driver().deviceCount));
 };
 
@@ -52,6 +53,28 @@ bool Context::active(int device) {
     int isActive = 0;
     check(driver().DevicePrimaryCtxGetState(device, &flags, &isActive), "cuDevicePrimaryCtxGetState");
     return isActive != 0;
+}
+
+CUcontext Context::current() {
+    CUcontext handle = nullptr;
+    driver().CtxGetCurrent(&handle);
+    return handle;
+}
+
+void Context::onReset(std::function<void()> listener) {
+    auto& contexts = processWide<Contexts>();
+    const std::scoped_lock lock(contexts.mutex);
+    contexts.resetListeners.push_back(std::move(listener));
+}
+
+void Context::afterReset() {
+    auto& contexts = processWide<Contexts>();
+    std::unique_lock lock(contexts.mutex);
+    const auto listeners = contexts.resetListeners;
+    lock.unlock();
+    for (const auto& listener : listeners) {
+        listener();
+    }
 }
 
 bool Context::alive() const noexcept {

@@ -14,6 +14,13 @@ struct Context {
 
     static bool active(int device);
 
+    /// The context that the default streams mean on this thread, or null if there is none yet.
+    static CUcontext current();
+
+    /// Registers what `afterReset` calls, for the life of the process.
+    static void onReset(std::function<void()> listener);
+    static void afterReset();
+
     /// False after a reset, a fork or the driver's shutdown: its streams and events must not be touched.
     [[nodiscard]] bool alive() const noexcept;
 

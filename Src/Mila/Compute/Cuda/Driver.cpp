@@ -1,8 +1,12 @@
 #include <Mila/Compute/Cuda/Context.hpp>
-#include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Pool/Diversions.hpp>
 
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
+
+#include <mutex>
+#include <vector>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -57,7 +61,7 @@ Driver start() {
     MILA_COMPUTE_DRIVER_FUNCTIONS(MILA_COMPUTE_LOAD)
 #undef MILA_COMPUTE_LOAD
     processWide<DriverState>();
-    processWide<Diversions>();
+    processWide<Diversions>().count += callsAreIntercepted() ? 0 : 1;
     System::onFork(nullptr, nullptr, [] {
         processWide<DriverState>().forked = true;
         ++processWide<Diversions>().count;

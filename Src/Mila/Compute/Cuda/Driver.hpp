@@ -51,6 +51,16 @@ namespace Mila::Dnn::Compute::Detail {
     X(MemRelease, 10020)                                                                           \
     X(MemSetAccess, 10020)                                                                         \
     X(MemUnmap, 10020)                                                                             \
+    X(Memcpy2DAsync, 3020) \
+    X(Memcpy3DPeerAsync, 4000) \
+    X(MemcpyPeerAsync, 4000) \
+    X(MemsetD16Async, 3020) \
+    X(MemsetD2D16Async, 3020) \
+    X(MemsetD2D32Async, 3020) \
+    X(MemsetD2D8Async, 3020) \
+    X(MemsetD32Async, 3020) \
+    X(MemsetD8Async, 3020) \
+    X(PointerGetAttribute, 4000) \
     X(MemcpyAsync, 4000)                                                                           \
     X(StreamCreateWithPriority, 5050)                                                              \
     X(StreamDestroy, 4000)                                                                         \
@@ -73,6 +83,9 @@ struct Driver {
 
 /// Throws `CudaError` where CUDA cannot be used.
 const Driver& driver();
+
+/// Whether the linker sends the program's captures and resets through the library.
+bool callsAreIntercepted() noexcept;
 
 /// Whether this process is a child that was forked after CUDA started.
 bool forked() noexcept;

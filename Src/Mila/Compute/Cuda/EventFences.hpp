@@ -50,6 +50,16 @@ public:
         return completed_;
     }
 
+    /// The earliest pending event that serves the ticket, or null.
+    [[nodiscard]] CUevent eventFor(Timeline::Ticket ticket) const noexcept {
+        for (std::size_t i = 0; i < pending_; ++i) {
+            if (ticket <= slots_[i].ticket) {
+                return slots_[i].event;
+            }
+        }
+        return nullptr;
+    }
+
     [[nodiscard]] Timeline::Ticket recorded() const noexcept { return recorded_; }
     [[nodiscard]] const Context& context() const noexcept { return *context_; }
 

@@ -1,27 +1,38 @@
 // The fast path makes no CUDA call, so it cannot see a capture begin or a device being reset. The
 // linker (--wrap, which Mila::Compute passes on) sends the program's calls through these functions.
+// In a program that is linked without that, the fast path stays off.
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
 #include <Mila/Compute/Platform/System.hpp>
-
-#include <driver_types.h>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
+// The runtime and the driver number their errors alike.
 template <class... Arguments>
-cudaError_t beginCapture(cudaError_t (*real)(CUstream, Arguments...), CUstream nullMeans, CUstream stream, Arguments... arguments) {
+int beginCapture(int (*real)(CUstream, Arguments...), CUstream nullMeans, CUstream stream, Arguments... arguments) {
     CUstream meant = stream != nullptr ? stream : nullMeans;
     StreamTimeline::beforeCapture(meant);
-    cudaError_t result = cudaSuccess;
-    processWide<Captures>().begin(meant, [&] { return (result = real(stream, arguments...)) == cudaSuccess; });
+    int result = CUDA_SUCCESS;
+    processWide<Captures>().begin(meant, [&] {
+        result = real(stream, arguments...);
+        return result == CUDA_SUCCESS;
+    });
     return result;
 }
 
-cudaError_t endCapture(cudaError_t (*real)(CUstream, CUgraph*), CUstream nullMeans, CUstream stream, CUgraph* graph) {
-    const cudaError_t result = real(stream, graph);
+int endCapture(int (*real)(CUstream, CUgraph*), CUstream nullMeans, CUstream stream, CUgraph* graph) {
+    const int result = real(stream, graph);
     // These two errors leave the capture open.
-    if (result != cudaErrorStreamCaptureWrongThread && result != cudaErrorStreamCaptureUnmatched) {
+    if (result != CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD && result != CUDA_ERROR_STREAM_CAPTURE_UNMATCHED) {
         processWide<Captures>().end(stream != nullptr ? stream : nullMeans);
+    }
+    return result;
+}
+
+int afterReset(int result) {
+    if (result == CUDA_SUCCESS) {
+        StreamTimeline::afterReset();
+        Context::afterReset();
     }
     return result;
 }
@@ -29,31 +40,29 @@ cudaError_t endCapture(cudaError_t (*real)(CUstream, CUgraph*), CUstream nullMea
 } // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker sets these names.
-#define MILA_COMPUTE_WRAP_CAPTURE(suffix, nullMeans)                                               \
-    cudaError_t __real_cudaStreamBeginCapture##suffix(CUstream, cudaStreamCaptureMode);            \
-    cudaError_t __wrap_cudaStreamBeginCapture##suffix(CUstream stream, cudaStreamCaptureMode mode) { \
-        return beginCapture(__real_cudaStreamBeginCapture##suffix, nullMeans, stream, mode);       \
-    }                                                                                              \
-    cudaError_t __real_cudaStreamBeginCaptureToGraph##suffix(CUstream, CUgraph, const CUgraphNode*, const cudaGraphEdgeData*, size_t, cudaStreamCaptureMode); \
-    cudaError_t __wrap_cudaStreamBeginCaptureToGraph##suffix(CUstream stream, CUgraph graph, const CUgraphNode* nodes, const cudaGraphEdgeData* edges, size_t count, cudaStreamCaptureMode mode) { \
-        return beginCapture(__real_cudaStreamBeginCaptureToGraph##suffix, nullMeans, stream, graph, nodes, edges, count, mode); \
-    }                                                                                              \
-    cudaError_t __real_cudaStreamEndCapture##suffix(CUstream, CUgraph*);                           \
-    cudaError_t __wrap_cudaStreamEndCapture##suffix(CUstream stream, CUgraph* graph) {             \
-        return endCapture(__real_cudaStreamEndCapture##suffix, nullMeans, stream, graph);          \
-    }
+#define MILA_COMPUTE_WRAP_CAPTURE(begin, beginToGraph, end, nullMeans) \
+    [[gnu::weak]] int __real_##begin(CUstream, int); \
+    int __wrap_##begin(CUstream stream, int mode) { return beginCapture(__real_##begin, nullMeans, stream, mode); } \
+    [[gnu::weak]] int __real_##beginToGraph(CUstream, CUgraph, const void*, const void*, size_t, int); \
+    int __wrap_##beginToGraph(CUstream stream, CUgraph graph, const void* nodes, const void* edges, size_t count, int mode) { \
+        return beginCapture(__real_##beginToGraph, nullMeans, stream, graph, nodes, edges, count, mode); \
+    } \
+    [[gnu::weak]] int __real_##end(CUstream, CUgraph*); \
+    int __wrap_##end(CUstream stream, CUgraph* graph) { return endCapture(__real_##end, nullMeans, stream, graph); }
 
 extern "C" {
-MILA_COMPUTE_WRAP_CAPTURE(, CU_STREAM_LEGACY)
-MILA_COMPUTE_WRAP_CAPTURE(_ptsz, CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture, cudaStreamBeginCaptureToGraph, cudaStreamEndCapture, CU_STREAM_LEGACY)
+MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture_ptsz, cudaStreamBeginCaptureToGraph_ptsz, cudaStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2, cuStreamBeginCaptureToGraph, cuStreamEndCapture, CU_STREAM_LEGACY)
+MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
 
-cudaError_t __real_cudaDeviceReset();
-cudaError_t __wrap_cudaDeviceReset() {
-    const cudaError_t result = __real_cudaDeviceReset();
-    StreamTimeline::afterReset();
-    return result;
-}
+[[gnu::weak]] int __real_cudaDeviceReset();
+int __wrap_cudaDeviceReset() { return afterReset(__real_cudaDeviceReset()); }
+[[gnu::weak]] int __real_cuDevicePrimaryCtxReset_v2(int);
+int __wrap_cuDevicePrimaryCtxReset_v2(int device) { return afterReset(__real_cuDevicePrimaryCtxReset_v2(device)); }
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+bool callsAreIntercepted() noexcept { return __real_cudaStreamBeginCapture != nullptr; }
 
 } // namespace Mila::Dnn::Compute::Detail

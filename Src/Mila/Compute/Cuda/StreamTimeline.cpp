@@ -36,6 +36,8 @@ std::shared_ptr<StreamTimeline> rawTimeline(CUstream handle, const Context& cont
     return slot = slot && !slot->closed() ? slot : fresh;
 }
 
+} // namespace
+
 bool capturing(CUstream handle) {
     CUstreamCaptureStatus status{};
     const CUresult result = driver().StreamIsCapturing(handle, &status);
@@ -45,8 +47,6 @@ bool capturing(CUstream handle) {
     check(result, "cuStreamIsCapturing");
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
-
-} // namespace
 
 std::optional<StreamTimeline::Resolved> StreamTimeline::resolveCapture(CUstream handle) {
     if (!capturing(handle)) {
@@ -68,6 +68,11 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
     }
     if (stream.get() == nullptr) {
         return {};
+    }
+    if (isDefaultStream(stream.get())) { // It could mean the current device's, or this one's.
+        if (CUcontext current = Context::current(); current != nullptr ? current != context.handle : context.device != 0) {
+            return {};
+        }
     }
     const ContextScope scope(context);
     if (auto capture = resolveCapture(stream.get())) { // First: asking for its id would spoil a capture.
@@ -130,6 +135,23 @@ void StreamTimeline::afterReset() noexcept {
     };
     std::ranges::for_each(streams.attached, closeDead);
     std::ranges::for_each(streams.raw, closeDead);
+}
+
+void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& context) {
+    if (earlier.poll() != Progress::pending) {
+        return;
+    }
+    if (auto* stream = dynamic_cast<StreamTimeline*>(earlier.timeline.get())) {
+        const std::scoped_lock lock(stream->mutex_);
+        const ContextScope scope(context);
+        if (CUevent event = stream->fences_.eventFor(earlier.ticket); event != nullptr && !capturing(later)) {
+            check(scope->StreamWaitEvent(later, event, 0), "cuStreamWaitEvent");
+            return;
+        }
+    }
+    while (earlier.poll() == Progress::pending) {
+        std::this_thread::yield();
+    }
 }
 
 void StreamTimeline::fence(CUstream handle) noexcept {

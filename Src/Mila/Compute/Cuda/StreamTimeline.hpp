@@ -8,6 +8,9 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
+/// Whether work that is queued on the stream now would go into a graph.
+bool capturing(CUstream handle);
+
 /// The work of one CUDA stream.
 ///
 /// With a handle, it records a fence when someone polls. A raw stream's handle may be destroyed at
@@ -22,7 +25,7 @@ public:
         std::shared_ptr<void> capture; ///< Keeps fences out of the capture while it lives.
     };
 
-    /// The default streams' handles are taken to mean those of `context`.
+    /// The default streams' handles mean those of `context`, if that is current.
     static Resolved resolve(const StreamRef& stream, const Context& context);
 
     /// A timeline that keeps the handle, which must stay valid until `detach`.
@@ -30,6 +33,9 @@ public:
 
     /// Fences the stream's timeline, if it has one, so that its free memory can serve a capture.
     static void beforeCapture(CUstream handle) noexcept;
+
+    /// Makes the work that is queued on `later` from now on wait for the fence.
+    static void order(const Fence& earlier, CUstream later, const Context& context);
 
     /// Closes the timelines of streams that a reset destroyed.
     static void afterReset() noexcept;

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <string>
 #include <string_view>
+#include <utility>
 
 /// Everything that the library asks of the operating system.
 namespace Mila::Dnn::Compute::Detail::System {
@@ -22,6 +25,9 @@ void hideFromChildren(void* start, std::size_t bytes) noexcept;
 std::size_t totalMemory() noexcept;
 std::size_t availableMemory();
 
+/// How many threads of this process can run at once.
+std::size_t processors() noexcept;
+
 /// Whether `fenceAllThreads` works here.
 bool canFenceAllThreads() noexcept;
 
@@ -33,6 +39,34 @@ void onFork(void (*before)(), void (*inParent)(), void (*inChild)());
 
 /// The environment variable's value; empty if it is not set.
 std::string_view environment(const char* name) noexcept;
+
+/// An open file. Failures throw `std::system_error`, with the path.
+class File {
+public:
+    static File toRead(const std::string& path);
+
+    /// Empties the file. If another process is writing it, this one's number is added to the path.
+    static File toWrite(const std::string& path);
+
+    File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    File& operator=(File&&) = delete;
+    ~File();
+
+    [[nodiscard]] std::uint64_t size() const;
+
+    /// Reads exactly `bytes`. Any thread may call it.
+    void read(void* into, std::size_t bytes, std::uint64_t offset) const;
+
+    /// What was appended is in the file even if the process is killed next.
+    void append(std::string_view text) const;
+
+private:
+    File(std::string path, int flags);
+    [[noreturn]] void fail(const char* action) const;
+
+    std::string path_;
+    int descriptor_;
+};
 
 /// The one object of this name in the process, whichever shared object asks. It is never destroyed.
 void* processObject(const char* name, void* (*create)());

@@ -41,10 +41,7 @@ public:
     };
 
     /// Tells the running threads apart.
-    static const void* thisThread() noexcept {
-        static thread_local const char marker = 0;
-        return &marker;
-    }
+    static const void* thisThread() noexcept { return __builtin_thread_pointer(); }
 
 private:
     static constexpr unsigned streakForBias = 512;

@@ -46,7 +46,7 @@ struct Block : Extent {
     Address key = 0; ///< The address that the user holds.
     std::size_t requested = 0;
     Stitch* stitch = nullptr; ///< Set on the first piece of a stitched allocation.
-    std::uint64_t freedAt = 0; ///< While deferred: its own lane's ticket at the free.
+    std::uint64_t freedAt = 0; ///< Its own lane's ticket at the last free that may concern it.
     std::uint16_t bin = 0;
     bool free = false;
     bool shared = false; ///< Also used on other streams.

@@ -84,6 +84,14 @@ public:
         return block;
     }
 
+    /// Joins a used block and the used block after it.
+    void absorbNext(Block* block) noexcept {
+        Block* const after = block->after;
+        block->size += after->size;
+        link(block, after->after);
+        store_->put(after);
+    }
+
     /// The first free block of about `size` or more, the tail last, for which `test` holds.
     template <class Test> Block* findIf(std::size_t size, Test test) const {
         for (Block* first = firstFrom(binOf(size)); first != nullptr; first = firstFrom(first->bin + 1U)) {

@@ -47,6 +47,7 @@ public:
     /// Makes a taken block live.
     [[gnu::always_inline]] void* admit(Block* block, std::size_t requested) {
         block->requested = requested;
+        block->freedAt = lastFree;
         arena.live().insert(block);
         liveBytes.add(requested);
         allocations.add(1);

@@ -34,6 +34,12 @@ public:
     /// has room for `blockBytes`.
     Extent grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes);
 
+    /// A range with no pages yet, for `grow`.
+    std::shared_ptr<Range> reserve(std::size_t bytes);
+
+    /// The range of the page around `address`.
+    [[nodiscard]] std::shared_ptr<Range> rangeOf(Address address) const { return std::prev(pages_.upper_bound(address))->second.range; }
+
     /// Returns the pages that lie wholly in `span`. They must be in no heap and no stitch.
     void release(Span span) noexcept;
 
@@ -58,7 +64,6 @@ public:
 
 private:
     [[nodiscard]] bool segmented() const noexcept { return source_->shape().layout <= PageSource::Layout::segments; }
-    std::shared_ptr<Range> reserve(std::size_t bytes);
     std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes);
     [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
     void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);

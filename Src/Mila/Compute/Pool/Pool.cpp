@@ -1,5 +1,6 @@
 // A pool's life, its slow paths and its reports.
 #include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
 
 #include <fmt/format.h>
 
@@ -45,6 +46,7 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
         throw std::invalid_argument(fmt::format("a pool needs a capacity, and powers of two for its alignment ({}) and granularity ({})", alignment_, granularity));
     }
     alignment_ = std::max<std::size_t>(alignment_, 64);
+    processWide<Recorder>(); // Which starts if the environment asks for it.
 }
 
 Pool::~Pool() {
@@ -74,9 +76,10 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
         pointer = supplyAndServe(request, false);
     }
     if (pointer == nullptr) {
-        pointer = serveUnderPressure(request);
+        pointer = serveUnderPressure(bytes, [&] { return supplyAndServe(request, true); });
     }
     watchPeak(request.lane);
+    processWide<Recorder>().allocated(name_, pointer, bytes, timeline);
     return pointer;
 }
 
@@ -117,6 +120,7 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
             otherSize = (*link)->requested;
             return;
         }
+        processWide<Recorder>().freed(pointer, timeline);
         Block* block = home.dismiss(link);
         const auto await = [&](Timeline& user) {
             if (&user != home.timeline.get() || !home.inOrder) {
@@ -148,16 +152,31 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
     }
 }
 
-bool Pool::recordUse(const void* pointer, Timeline& timeline) {
-    return lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
+std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
+    std::optional<Fence> earlierWork;
+    const bool live = lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
         if (&timeline == home.timeline.get() && &home != unordered_) {
             return;
         }
+        // The lane may have changed timelines since, and tickets start anew.
+        if (const auto ticket = std::min((*link)->freedAt, home.lastFree); !home.timeline->reached(ticket)) {
+            earlierWork = Fence{home.timeline, ticket};
+        }
         auto& users = home.otherUsers[*link];
         (*link)->shared = true;
-        std::erase_if(users, [&](const auto& user) { return user.get() == &timeline || user->reached(user->now()); });
-        users.push_back(timeline.shared_from_this());
+        std::erase_if(users, [](const auto& user) { return user->reached(user->now()); });
+        if (std::ranges::none_of(users, [&](const auto& user) { return user.get() == &timeline; })) {
+            users.push_back(timeline.shared_from_this());
+        }
     });
+    if (!live) {
+        throwNotLive(pointer);
+    }
+    return earlierWork;
+}
+
+void Pool::throwNotLive(const void* pointer) const {
+    throw std::invalid_argument(fmt::format("{} is not the start of a live block in {}", pointer, name_));
 }
 
 void Pool::notePeak(Lane& lane) { lanes_.notePeak(lane); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/LaneSet.hpp>
 #include <Mila/Compute/Pool/PageTable.hpp>
 #include <Mila/Compute/Pool/Statistics.hpp>
@@ -23,16 +24,6 @@ using OutOfMemoryHandler = std::function<bool(std::size_t)>;
 /// Stands for a block's size in a free, where the caller does not know it.
 inline constexpr std::size_t unknownSize = std::numeric_limits<std::size_t>::max();
 
-namespace Detail {
-
-/// While this is not zero, every call takes the slow path, where captures and forks are looked for.
-struct Diversions {
-    static constexpr const char* processName = "Diversions";
-    alignas(64) std::atomic<int> count{0};
-};
-
-} // namespace Detail
-
 /// The allocator behind every resource. Thread-safe.
 class Pool {
 public:
@@ -49,10 +40,10 @@ public:
     Pool& operator=(const Pool&) = delete;
     ~Pool();
 
-    /// The fast path of `allocate`, at the pool's own alignment. Null where the slow path is needed.
-    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, Timeline& timeline) {
+    /// The fast path of `allocate`. Null where the slow path is needed.
+    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline) {
         Detail::Lane* lane = fastLane(timeline);
-        if (lane == nullptr || bytes - 1 >= capacity_) [[unlikely]] {
+        if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment)) [[unlikely]] {
             return nullptr;
         }
         void* pointer = nullptr;
@@ -95,8 +86,19 @@ public:
     /// A pointer that is not live, or a wrong size, is reported and ignored.
     void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept;
 
-    /// Makes the block's free wait for `timeline` too. False if `pointer` is no live block.
-    bool recordUse(const void* pointer, Timeline& timeline);
+    /// Makes the block's free wait for `timeline` too. Throws `std::invalid_argument` unless it is a live block.
+    /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
+    std::optional<Detail::Fence> recordUse(const void* pointer, Timeline& timeline);
+
+    /// A block that `extend` can lengthen in place, up to `capacity`. A source that cannot add pages
+    /// to a range gives the whole capacity at once.
+    void* allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline);
+
+    /// Lengthens such a block to `bytes`. If that fails, the block is as it was. Free it with `unknownSize`.
+    void extend(void* pointer, std::size_t bytes);
+
+    /// Whether calls must take the slow path now.
+    [[nodiscard]] bool diverted() const noexcept { return diversions_->load(std::memory_order_relaxed) != 0; }
 
     /// Waits for the work on freed blocks, and returns every unused page to the source.
     void trim();
@@ -150,7 +152,7 @@ private:
     }
 
     [[nodiscard]] Lane* fastLane(const Timeline& timeline) const noexcept {
-        return diversions_->load(std::memory_order_relaxed) == 0 ? cachedLane(timeline) : nullptr;
+        return diverted() ? nullptr : cachedLane(timeline);
     }
 
     void watchPeak(Lane& lane) {
@@ -164,6 +166,7 @@ private:
     Lane& laneOf(Timeline& timeline);
     void* serve(const Request& request, bool underPressure = false);
     void reportInvalidFree(const void* pointer, const std::string& reason) noexcept;
+    [[noreturn]] void throwNotLive(const void* pointer) const;
     [[noreturn]] void throwOutOfMemory(std::size_t bytes);
 
     // PoolGrowth.cpp
@@ -172,10 +175,14 @@ private:
     void supply(Lane& lane, std::size_t size, bool underPressure);
     bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
     Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
+    void checkLimit(std::size_t growth) const;
     void* awaitOwnFrees(const Request& request);
 
+    // PoolExtension.cpp
+    void* withRoom(std::size_t bytes, const std::function<void*()>& attempt);
+
     // PoolReclaim.cpp
-    void* serveUnderPressure(const Request& request);
+    void* serveUnderPressure(std::size_t bytes, const std::function<void*()>& attempt);
     bool reclaim(const std::function<bool()>& enough);
     std::vector<Detail::Fence> recall(bool onlyReady);
     void releaseUnused();

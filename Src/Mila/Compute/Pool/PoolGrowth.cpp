@@ -197,10 +197,14 @@ Extent Pool::grow(Lane& lane, std::size_t missing, std::size_t size, bool underP
     // A floor in proportion to the pool keeps a long run of small requests from calling the driver for each.
     const std::size_t floor = underPressure ? 0 : pages_.held() / (layout_ == Layout::segments ? segmentShare : negligibleShare);
     const std::size_t bytes = roundUp(std::max(missing, floor), source_->shape().granularity);
-    if (pages_.held() + bytes > limit_) {
+    checkLimit(bytes);
+    return pages_.grow(lane.growsInto, bytes, size);
+}
+
+void Pool::checkLimit(std::size_t growth) const {
+    if (pages_.held() + growth > limit_) {
         throw std::bad_alloc();
     }
-    return pages_.grow(lane.growsInto, bytes, size);
 }
 
 } // namespace Mila::Dnn::Compute

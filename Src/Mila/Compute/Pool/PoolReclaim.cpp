@@ -45,14 +45,14 @@ void Pool::trim() {
     });
 }
 
-void* Pool::serveUnderPressure(const Request& request) {
-    void* pointer = supplyAndServe(request, true);
+void* Pool::serveUnderPressure(std::size_t bytes, const std::function<void*()>& attempt) {
+    void* pointer = attempt();
     const auto retry = [&] {
         releaseUnused();
         while (rangesInFlight_ > 0) { // Another thread is giving memory back.
             std::this_thread::sleep_for(100us);
         }
-        pointer = supplyAndServe(request, true);
+        pointer = attempt();
         return pointer != nullptr;
     };
     while (pointer == nullptr && !reclaim(retry)) {
@@ -61,8 +61,8 @@ void* Pool::serveUnderPressure(const Request& request) {
             const std::scoped_lock lock(growthMutex_);
             handler = handler_;
         }
-        if (!handler || !handler(request.bytes)) {
-            throwOutOfMemory(request.bytes);
+        if (!handler || !handler(bytes)) {
+            throwOutOfMemory(bytes);
         }
     }
     return pointer;

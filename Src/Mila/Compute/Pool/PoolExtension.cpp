@@ -1,0 +1,83 @@
+// Blocks that grow in place. Each has a range to itself; once freed, its pages serve like any others.
+#include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Rollback.hpp>
+
+namespace Mila::Dnn::Compute {
+
+using namespace Detail;
+
+void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
+    return serveUnderPressure(bytes, [&]() -> void* {
+        const Rollback atEnd([this] { unreserveEmptyRanges(); });
+        try {
+            const std::scoped_lock lock(growthMutex_);
+            return attempt();
+        } catch (const std::bad_alloc&) {
+            return nullptr;
+        }
+    });
+}
+
+void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline) {
+    if (layout_ <= Layout::segments) {
+        return allocate(capacity, alignment_, timeline);
+    }
+    if (bytes > capacity_) {
+        throwOutOfMemory(bytes);
+    }
+    Lane& lane = laneOf(timeline);
+    const auto pagesFor = [this](std::size_t size) { return roundUp(std::clamp<std::size_t>(size, 1, capacity_), source_->shape().granularity); };
+    void* pointer = withRoom(bytes, [&] {
+        checkLimit(pagesFor(bytes));
+        const auto range = pages_.reserve(pagesFor(capacity));
+        std::weak_ptr<Range> target = range;
+        const Extent extent = pages_.grow(target, pagesFor(bytes), bytes);
+        const Lane::Guard guard(lane.lock);
+        Block* block = lane.arena.heap().add(extent, false);
+        block->key = block->address;
+        return lane.admit(block, bytes);
+    });
+    watchPeak(lane);
+    processWide<Recorder>().allocated(name_, pointer, bytes, timeline);
+    return pointer;
+}
+
+void Pool::extend(void* pointer, std::size_t bytes) {
+    Lane* lane = nullptr;
+    Block* block = nullptr;
+    if (!lanes_.withBlock(toAddress(pointer), nullptr, [&](Lane& home, Block** link) { lane = &home, block = *link; })) {
+        throwNotLive(pointer);
+    }
+    if (bytes <= block->requested) {
+        return;
+    }
+    if (bytes > capacity_) {
+        throwOutOfMemory(bytes);
+    }
+    if (bytes > block->size) {
+        withRoom(bytes - block->requested, [&] {
+            const std::size_t more = roundUp(bytes, source_->shape().granularity) - block->size;
+            const auto range = pages_.rangeOf(block->address);
+            if (range->address != block->key || range->top != block->end() || range->end() - range->top < more) {
+                throw std::length_error("this block cannot be extended so far");
+            }
+            checkLimit(more);
+            std::weak_ptr<Range> target = range;
+            const Extent extent = pages_.grow(target, more, bytes);
+            const Lane::Guard guard(lane->lock);
+            lane->arena.heap().add(extent, false);
+            lane->arena.heap().absorbNext(block);
+            return pointer;
+        });
+    }
+    {
+        const Lane::Guard guard(lane->lock);
+        lane->liveBytes.add(bytes - std::exchange(block->requested, bytes));
+        processWide<Recorder>().freed(pointer, *lane->timeline);
+        processWide<Recorder>().allocated(name_, pointer, bytes, *lane->timeline);
+    }
+    watchPeak(*lane);
+}
+
+} // namespace Mila::Dnn::Compute

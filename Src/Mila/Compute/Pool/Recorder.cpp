@@ -1,0 +1,119 @@
+#include <Mila/Compute/Pool/Diversions.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Recording.hpp>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <cstdio>
+
+namespace Mila::Dnn::Compute {
+namespace Detail {
+namespace {
+
+const std::string*& currentBudget() noexcept {
+    thread_local const std::string* name = nullptr;
+    return name;
+}
+
+void complain(const std::exception& error) noexcept { std::fprintf(stderr, "MilaCompute: not recording: %s\n", error.what()); }
+
+} // namespace
+
+BudgetLabel::BudgetLabel(const std::string& name) noexcept : outer_(currentBudget()) {
+    currentBudget() = outer_ != nullptr ? outer_ : &name; // A budget within a budget is the one that was called.
+}
+
+BudgetLabel::~BudgetLabel() { currentBudget() = outer_; }
+
+Recorder::Recorder() {
+    System::onFork(nullptr, nullptr, [] { // The file is the parent's, and a lost thread may hold the mutex.
+        auto& recorder = processWide<Recorder>();
+        std::construct_at(&recorder.mutex_);
+        std::construct_at(&recorder.session_);
+        processWide<Diversions>().count -= recorder.recording_.exchange(false) ? 1 : 0;
+    });
+    if (const std::string path(System::environment("MILA_COMPUTE_TRACE")); !path.empty()) {
+        try {
+            start(path);
+        } catch (const std::system_error& error) {
+            complain(error);
+        }
+    }
+}
+
+void Recorder::start(const std::string& path) {
+    const std::scoped_lock lock(mutex_);
+    end();
+    auto session = std::make_unique<Session>(System::File::toWrite(path));
+    session->file.append("mila-trace 1\n");
+    session_ = std::move(session);
+    recording_ = true;
+    ++processWide<Diversions>().count;
+}
+
+void Recorder::stop() noexcept {
+    const std::scoped_lock lock(mutex_);
+    end();
+}
+
+void Recorder::end() noexcept {
+    session_.reset();
+    processWide<Diversions>().count -= recording_.exchange(false) ? 1 : 0;
+}
+
+// A full disk ends the recording, and not the program.
+template <class Write> void Recorder::record(Write write) noexcept {
+    if (!recording_.load(std::memory_order_relaxed)) {
+        return;
+    }
+    const std::scoped_lock lock(mutex_);
+    try {
+        if (session_) {
+            write(*session_);
+        }
+    } catch (const std::exception& error) {
+        complain(error);
+        end();
+    }
+}
+
+std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::string& name) const {
+    const auto [entry, fresh] = names.try_emplace(name, names.size() + 1);
+    if (fresh) {
+        const auto quoted = nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+        file.append(fmt::format("{} {} {}\n", kind, entry->second, quoted));
+    }
+    return entry->second;
+}
+
+std::size_t Recorder::Session::numberOf(const Timeline& timeline) { return streams.try_emplace(&timeline, streams.size()).first->second; }
+
+void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept {
+    record([&](Session& session) {
+        const std::size_t memory = session.numberOf('m', session.pools, pool);
+        const std::size_t budget = currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
+        session.file.append(fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget));
+        session.live[pointer] = session.allocations++;
+    });
+}
+
+void Recorder::freed(const void* pointer, const Timeline& timeline) noexcept {
+    record([&](Session& session) {
+        if (const auto block = session.live.extract(pointer)) {
+            session.file.append(fmt::format("f {} {}\n", block.mapped(), session.numberOf(timeline)));
+        }
+    });
+}
+
+void Recorder::stepEnded() noexcept {
+    record([](Session& session) { session.file.append("s\n"); });
+}
+
+} // namespace Detail
+
+void startRecording(const std::string& path) { Detail::processWide<Detail::Recorder>().start(path); }
+void stopRecording() noexcept { Detail::processWide<Detail::Recorder>().stop(); }
+void recordStep() noexcept { Detail::processWide<Detail::Recorder>().stepEnded(); }
+
+} // namespace Mila::Dnn::Compute

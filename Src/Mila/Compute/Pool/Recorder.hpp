@@ -1,0 +1,50 @@
+#pragma once
+
+#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Writes the trace. While it records, all calls are diverted to the slow paths, which tell it.
+class Recorder {
+public:
+    static constexpr const char* processName = "Recorder";
+
+    Recorder();
+
+    void start(const std::string& path);
+    void stop() noexcept;
+
+    void allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept;
+    void freed(const void* pointer, const Timeline& timeline) noexcept;
+    void stepEnded() noexcept;
+
+private:
+    using Names = std::map<std::string, std::size_t>;
+
+    struct Session {
+        explicit Session(System::File opened) : file(std::move(opened)) {}
+        std::size_t numberOf(char kind, Names& names, const std::string& name) const;
+        std::size_t numberOf(const Timeline& timeline);
+
+        System::File file;
+        std::size_t allocations = 0;
+        std::unordered_map<const void*, std::size_t> live;
+        std::unordered_map<const Timeline*, std::size_t> streams;
+        Names pools;
+        Names budgets;
+    };
+
+    template <class Write> void record(Write write) noexcept;
+    void end() noexcept;
+
+    std::atomic<bool> recording_{false};
+    std::mutex mutex_;
+    std::unique_ptr<Session> session_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

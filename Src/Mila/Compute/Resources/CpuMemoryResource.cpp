@@ -1,0 +1,76 @@
+#include <Mila/Compute/Resources/Checking.hpp>
+#include <Mila/Compute/Resources/CpuMemoryResource.hpp>
+
+namespace Mila::Dnn::Compute {
+namespace {
+
+using namespace Detail;
+
+class SystemPages final : public PageSource {
+public:
+    SystemPages() : PageSource({Layout::range, System::hugePageBytes, System::totalMemory()}) {}
+
+    Address reserve(std::size_t bytes) override {
+        countCalls();
+        return toAddress(System::reserve(bytes));
+    }
+
+    void unreserve(Address address, std::size_t bytes) noexcept override {
+        countCalls();
+        System::unreserve(toPointer(address), bytes);
+    }
+
+    void map(Address address, std::size_t bytes, Handle /*page*/) override {
+        countCalls();
+        System::commit(toPointer(address), bytes);
+    }
+
+    void unmap(Address address, std::size_t bytes) noexcept override {
+        countCalls();
+        System::decommit(toPointer(address), bytes);
+    }
+
+    std::optional<std::size_t> freeBytes() override { return System::availableMemory(); }
+};
+
+/// For checking: AddressSanitizer watches `operator new`.
+class HeapBlocks final : public PageSource {
+public:
+    HeapBlocks() : PageSource({Layout::exact, 1, System::totalMemory()}) {}
+
+    Address reserve(std::size_t bytes) override {
+        countCalls();
+        return toAddress(::operator new(bytes, alignment));
+    }
+
+    void unreserve(Address address, std::size_t /*bytes*/) noexcept override {
+        countCalls();
+        ::operator delete(toPointer(address), alignment);
+    }
+
+private:
+    static constexpr std::align_val_t alignment{MemoryResourceTraits<CpuMemoryResource>::preferred_alignment};
+};
+
+struct CpuPool {
+    static constexpr const char* processName = "CpuPool";
+
+    static std::unique_ptr<PageSource> source() {
+        return checking() ? std::unique_ptr<PageSource>(std::make_unique<HeapBlocks>()) : std::make_unique<SystemPages>();
+    }
+
+    CpuPool() {
+        listLeaksAtExit(pool);
+        const auto thaw = [] { std::exchange(processWide<CpuPool>().frozen, nullptr); };
+        System::onFork([] { processWide<CpuPool>().frozen = processWide<CpuPool>().pool.freeze(); }, thaw, thaw);
+    }
+
+    Pool pool{poolSettings<CpuMemoryResource>("CPU memory"), source()};
+    std::shared_ptr<void> frozen; ///< Over a fork, so that the child finds no lock held.
+};
+
+} // namespace
+
+CpuMemoryResource::CpuMemoryResource() : HostResource(processWide<CpuPool>().pool) {}
+
+} // namespace Mila::Dnn::Compute

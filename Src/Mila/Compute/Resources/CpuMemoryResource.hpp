@@ -1,0 +1,22 @@
+#pragma once
+
+#include <Mila/Compute/Resources/HostResource.hpp>
+
+namespace Mila::Dnn::Compute {
+
+/// Pageable host memory, on huge pages where the system has them. It needs no driver.
+class CpuMemoryResource final : public HostResource {
+public:
+    CpuMemoryResource();
+};
+
+template <> struct MemoryResourceTraits<CpuMemoryResource> : DefaultMemoryResourceTraits {
+    static constexpr bool is_cpu_resource = true;
+    static constexpr bool host_accessible = true;
+    static constexpr bool low_latency_access = true;
+    static constexpr bool supports_atomic_operations = true;
+};
+
+static_assert(checkMemoryResource<CpuMemoryResource>());
+
+} // namespace Mila::Dnn::Compute

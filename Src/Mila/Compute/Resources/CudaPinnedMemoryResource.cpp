@@ -1,0 +1,83 @@
+#include <Mila/Compute/Platform/Parallel.hpp>
+#include <Mila/Compute/Pool/Rollback.hpp>
+#include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Resources/CudaSource.hpp>
+
+namespace Mila::Dnn::Compute {
+namespace {
+
+using namespace Detail;
+
+/// Segments that the driver allocates. One copy cannot span two, so they never merge.
+class DriverPinned : public CudaSource {
+public:
+    DriverPinned() : CudaSource(allocating(System::totalMemory())) {}
+
+    Address reserve(std::size_t bytes) override {
+        checkAvailable(bytes);
+        void* start = nullptr;
+        checkAllocation(call()->MemHostAlloc(&start, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), "cuMemHostAlloc");
+        return toAddress(start);
+    }
+
+    void unreserve(Address address, std::size_t /*bytes*/) noexcept override {
+        release([=] { return driver().MemFreeHost(toPointer(address)); });
+    }
+
+    std::optional<std::size_t> freeBytes() override { return System::availableMemory(); }
+
+protected:
+    // The kernel would end a process instead of refusing.
+    static void checkAvailable(std::size_t bytes) {
+        if (bytes > System::availableMemory()) {
+            throw std::bad_alloc();
+        }
+    }
+};
+
+/// Huge pages that several threads fault in, and the driver then locks: several times as fast.
+class RegisteredPages final : public DriverPinned {
+public:
+    Address reserve(std::size_t bytes) override {
+        checkAvailable(bytes);
+        auto* start = static_cast<std::byte*>(System::reserve(bytes));
+        Rollback rollback([&] { System::unreserve(start, bytes); });
+        System::commit(start, bytes);
+        System::hideFromChildren(start, bytes);
+        SharedWork(bytes, System::hugePageBytes).forEach([start](SharedWork::Chunk chunk, std::size_t /*thread*/) {
+            constexpr std::size_t smallestPage = 4096;
+            for (std::size_t at = 0; at < chunk.bytes; at += smallestPage) {
+                start[chunk.offset + at] = {};
+            }
+        });
+        checkAllocation(call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP), "cuMemHostRegister");
+        rollback.cancel();
+        return toAddress(start);
+    }
+
+    void unreserve(Address address, std::size_t bytes) noexcept override {
+        countCalls();
+        dispose([=, owner = context()] {
+            const CUresult result = owner->alive() ? ContextScope(*owner)->MemHostUnregister(toPointer(address)) : CUDA_SUCCESS;
+            if (result == CUDA_SUCCESS) {
+                System::unreserve(toPointer(address), bytes);
+            }
+            return result;
+        });
+    }
+};
+
+CudaPool::Recipe recipe(const CudaDeviceProps& props) { return {poolSettings<CudaPinnedMemoryResource>("pinned memory"), makePinnedSource(props)}; }
+
+} // namespace
+
+std::unique_ptr<CudaSource> Detail::makePinnedSource(const CudaDeviceProps& props) {
+    if (props.hostRegisterSupported != 0 && props.canUseHostPointerForRegisteredMem != 0 && !checking()) {
+        return std::make_unique<RegisteredPages>();
+    }
+    return std::make_unique<DriverPinned>();
+}
+
+CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device) : CudaResource(CudaPool::of("pinned", device, recipe)) {}
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,133 @@
+#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Resources/CudaPool.hpp>
+#include <Mila/Compute/Resources/CudaSource.hpp>
+
+#include <fmt/format.h>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+struct CudaPools {
+    static constexpr const char* processName = "CudaPools";
+    std::shared_mutex mutex;
+    std::map<std::pair<std::string_view, int>, CudaPool> all;
+};
+
+Pool::Settings onDevice(Pool::Settings settings, int device) {
+    settings.name = fmt::format("{} on device {}", settings.name, device);
+    settings.everything = AllWork::instance().shared_from_this();
+    return settings;
+}
+
+Timeline& timelineOf(const StreamTimeline::Resolved& resolved) { return resolved.timeline ? *resolved.timeline : AllWork::instance(); }
+
+} // namespace
+
+CudaPool& CudaPool::of(const char* kind, int device, Recipe (*recipe)(const CudaDeviceProps&)) {
+    checkOrdinal(device);
+    auto& pools = processWide<CudaPools>();
+    const std::pair<std::string_view, int> key{kind, device};
+    if (const std::shared_lock lock(pools.mutex); pools.all.contains(key)) {
+        return pools.all.at(key);
+    }
+    Recipe made = recipe(CudaDeviceProps::of(device));
+    const std::unique_lock lock(pools.mutex);
+    return pools.all.try_emplace(key, device, std::move(made)).first->second;
+}
+
+CudaPool::CudaPool(int device, Recipe recipe)
+    : device_(device), source_(recipe.source.get()), pool_(onDevice(std::move(recipe.settings), device), std::move(recipe.source)) {
+    listLeaksAtExit(pool_);
+    Context::onReset([this] { forgetDeadMemory(); });
+}
+
+const Context& CudaPool::enter() {
+    const Context& context = Context::primary(device_);
+    if (source_->context() != &context) [[unlikely]] {
+        forgetDeadMemory();
+        const std::scoped_lock lock(bindingMutex_);
+        source_->bind(&context);
+    }
+    return context;
+}
+
+void CudaPool::forgetDeadMemory() {
+    const std::scoped_lock lock(bindingMutex_);
+    if (const Context* context = source_->context(); context != nullptr && !context->alive()) {
+        pool_.abandon();
+        source_->bind(nullptr);
+    }
+}
+
+void* CudaPool::allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
+    const auto resolved = StreamTimeline::resolve(stream, enter());
+    Timeline& timeline = timelineOf(resolved);
+    void* pointer = pool_.tryAllocate(bytes, alignment, timeline);
+    return pointer != nullptr ? pointer : pool_.allocate(bytes, alignment, timeline);
+}
+
+void* CudaPool::allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream) {
+    return pool_.allocateExtensible(bytes, capacity, timelineOf(StreamTimeline::resolve(stream, enter())));
+}
+
+void CudaPool::extend(void* pointer, std::size_t bytes) {
+    enter();
+    pool_.extend(pointer, bytes);
+}
+
+void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
+    if (forked() || pointer == nullptr) {
+        return;
+    }
+    StreamTimeline::Resolved resolved;
+    if (const Context* context = source_->context(); context != nullptr && context->alive()) {
+        try {
+            resolved = StreamTimeline::resolve(stream, *context);
+            if (!resolved.timeline) { // A kernel that this thread has just captured may use the block.
+                for (const auto& graph : processWide<Captures>().begunByThisThread()) {
+                    pool_.recordUse(pointer, *graph);
+                }
+            }
+        } catch (const std::exception&) { // A faulted device or a wrong pointer. All work is safe to wait for.
+            resolved = {};
+        }
+    }
+    if (Timeline& timeline = timelineOf(resolved); !pool_.tryDeallocate(pointer, bytes, timeline)) {
+        pool_.deallocate(pointer, bytes, timeline);
+    }
+    if (resolved.raw != nullptr) {
+        resolved.raw->fence(stream.get());
+    }
+}
+
+void CudaPool::recordUse(const void* pointer, const StreamRef& stream, bool order) {
+    StreamTimeline::Resolved resolved;
+    Timeline* timeline = stream.timeline();
+    if (timeline == nullptr || timeline->closed() || pool_.diverted()) {
+        resolved = StreamTimeline::resolve(stream, enter());
+        timeline = &timelineOf(resolved);
+    }
+    const auto earlierWork = pool_.recordUse(pointer, *timeline);
+    if (order && earlierWork && stream.usable()) {
+        StreamTimeline::order(*earlierWork, stream.get(), enter());
+    }
+}
+
+void CudaPool::trim() {
+    driver();
+    forgetDeadMemory();
+    pool_.trim();
+}
+
+void CudaPool::allowPeer(int peer) {
+    if (!canAccessPeer(peer, device_)) {
+        throw CudaError(CudaError::Cause::call, fmt::format("device {} cannot access the memory of device {}", peer, device_), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    }
+    if (peer != device_) {
+        enter();
+        source_->allowPeer(peer);
+    }
+}
+
+} // namespace Mila::Dnn::Compute::Detail

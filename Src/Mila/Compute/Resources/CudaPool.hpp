@@ -1,0 +1,53 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/StreamRef.hpp>
+#include <Mila/Compute/Pool/Pool.hpp>
+
+namespace Mila::Dnn::Compute {
+
+class CudaDeviceProps;
+
+namespace Detail {
+
+class CudaSource;
+struct Context;
+
+/// A device's pool of one kind of memory, with the slow paths that turn a stream into a timeline.
+class CudaPool {
+public:
+    struct Recipe {
+        Pool::Settings settings;
+        std::unique_ptr<CudaSource> source;
+    };
+
+    /// The process's one pool of this kind on the device. It makes no context before it allocates.
+    static CudaPool& of(const char* kind, int device, Recipe (*recipe)(const CudaDeviceProps&));
+
+    CudaPool(int device, Recipe recipe);
+
+    void* allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream);
+    void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream);
+    void extend(void* pointer, std::size_t bytes);
+    void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
+
+    /// If `order`, later work on the stream also waits for what the block's earlier life left queued.
+    void recordUse(const void* pointer, const StreamRef& stream, bool order);
+
+    void trim();
+    void allowPeer(int peer);
+
+    [[nodiscard]] Pool& pool() noexcept { return pool_; }
+    [[nodiscard]] int device() const noexcept { return device_; }
+
+private:
+    const Context& enter();
+    void forgetDeadMemory();
+
+    int device_;
+    CudaSource* source_;
+    Pool pool_;
+    std::mutex bindingMutex_;
+};
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute

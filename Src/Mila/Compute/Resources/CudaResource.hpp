@@ -1,0 +1,87 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Resources/CudaPool.hpp>
+#include <Mila/Compute/Resources/PooledResource.hpp>
+#include <Mila/Compute/Resources/UseRecorder.hpp>
+
+namespace Mila::Dnn::Compute {
+
+/// What the CUDA resources share. Calls leave CUDA's current device and last error as they are.
+class CudaResource : public PooledResource {
+public:
+    /// A block for work on `stream`. With a `Stream`, a warm call makes no CUDA call.
+    [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
+        void* pointer = stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline()) : nullptr;
+        return pointer != nullptr ? pointer : cuda_->allocate(bytes, alignment, stream);
+    }
+
+    /// Frees a block after the work that is queued on `stream` and on the block's own. It never waits.
+    [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream, std::size_t /*alignment*/ = 1) const noexcept {
+        if (stream.timeline() == nullptr || !pool().tryDeallocate(pointer, bytes, *stream.timeline())) [[unlikely]] {
+            cuda_->deallocate(pointer, bytes, stream);
+        }
+    }
+
+    /// As `cudaMalloc`: the block is good on any stream at once.
+    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = alignof(std::max_align_t)) const { return cuda_->allocate(bytes, alignment, {}); }
+
+    /// As `cudaFree`, without the wait: the block is not reused before the work now queued on any stream has ended.
+    void deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/ = 1) const noexcept { cuda_->deallocate(pointer, bytes, {}); }
+
+    /// Marks a block as used on another stream: its free then waits for that stream too.
+    void recordUse(const void* pointer, const StreamRef& stream) const { cuda_->recordUse(pointer, stream, false); }
+
+    /// How the library's own calls mark the blocks that they use.
+    [[nodiscard]] UseRecorder useRecorder() const noexcept {
+        return {cuda_, [](void* cuda, const void* block, const StreamRef& stream) { static_cast<Detail::CudaPool*>(cuda)->recordUse(block, stream, true); }};
+    }
+
+    /// A block that `extend` can lengthen in place, up to `capacity`. Free it with `unknownSize`.
+    [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const { return cuda_->allocateExtensible(bytes, capacity, stream); }
+    void extend(void* pointer, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
+
+    /// Waits for the work on freed blocks, and gives all unused memory back.
+    void trim() const { cuda_->trim(); }
+
+    /// Lets kernels on device `peer` reach all of this pool's memory, now and later.
+    void enablePeerAccess(int peer) const { cuda_->allowPeer(peer); }
+
+    [[nodiscard]] int device() const noexcept { return cuda_->device(); }
+
+protected:
+    explicit CudaResource(Detail::CudaPool& cuda) noexcept : PooledResource(cuda.pool()), cuda_(&cuda) {}
+
+private:
+    void* do_allocate(std::size_t bytes, std::size_t alignment) final { return allocate(bytes, alignment); }
+    void do_deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/) final { deallocate(pointer, bytes); }
+
+    Detail::CudaPool* cuda_;
+};
+
+namespace Detail {
+
+/// The traits that all CUDA memory has.
+struct CudaTraits : DefaultMemoryResourceTraits {
+    static constexpr bool is_cuda_resource = true;
+    static constexpr bool device_accessible = true;
+    static constexpr std::size_t warp_size = 32;
+    static constexpr bool requires_host_synchronization = true;
+    static constexpr bool supports_async_operations = true;
+    static constexpr bool supports_concurrent_kernels = true;
+    static constexpr bool supports_atomic_operations = true;
+};
+
+/// Those of CUDA memory that can lie on the device.
+struct CudaResidentTraits : CudaTraits {
+    static constexpr std::size_t preferred_alignment = 256;
+    static constexpr bool high_bandwidth = true;
+    static constexpr bool requires_context_binding = true;
+    static constexpr bool supports_constant_memory = true;
+    static constexpr bool supports_shared_memory = true;
+    static constexpr bool supports_texture_memory = true;
+    static constexpr bool supports_peer_access = true;
+};
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute

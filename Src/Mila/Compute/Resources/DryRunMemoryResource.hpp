@@ -1,0 +1,35 @@
+#pragma once
+
+#include <Mila/Compute/Pool/DryRunSource.hpp>
+#include <Mila/Compute/Resources/HostResource.hpp>
+
+namespace Mila::Dnn::Compute {
+
+class DryRunMemoryResource;
+
+template <> struct MemoryResourceTraits<DryRunMemoryResource> : DefaultMemoryResourceTraits {
+    static constexpr bool device_accessible = true;
+    static constexpr std::size_t preferred_alignment = 256;
+    static constexpr std::size_t warp_size = 32;
+    static constexpr bool high_bandwidth = true;
+};
+
+/// The device pool on addresses alone: its statistics give the footprint that a GPU would have.
+/// Each new resource has a pool of its own, which its copies share. Copies and fills move no bytes.
+class DryRunMemoryResource final : public HostResource {
+public:
+    DryRunMemoryResource()
+        : DryRunMemoryResource(std::make_shared<Pool>(poolSettings<DryRunMemoryResource>("dry-run memory"), std::make_unique<DryRunSource>())) {}
+
+    static void copyFromHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
+    static void copyToHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
+
+private:
+    explicit DryRunMemoryResource(std::shared_ptr<Pool> pool) noexcept : HostResource(*pool), owned_(std::move(pool)) {}
+
+    std::shared_ptr<Pool> owned_;
+};
+
+static_assert(checkMemoryResource<DryRunMemoryResource>());
+
+} // namespace Mila::Dnn::Compute

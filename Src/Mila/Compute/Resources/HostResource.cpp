@@ -1,0 +1,36 @@
+#include <Mila/Compute/Resources/HostResource.hpp>
+
+namespace Mila::Dnn::Compute {
+
+constinit thread_local Timeline* HostResource::threadTimeline = nullptr;
+
+Timeline& HostResource::timeline() const {
+    thread_local bool ended = false;
+    struct Owner {
+        std::shared_ptr<Timeline> timeline = std::make_shared<HostTimeline>();
+
+        Owner() { threadTimeline = timeline.get(); }
+        Owner(const Owner&) = delete;
+        Owner& operator=(const Owner&) = delete;
+
+        ~Owner() {
+            ended = true;
+            threadTimeline = nullptr;
+            timeline->close();
+        }
+    };
+    if (ended) {
+        return pool().everything();
+    }
+    thread_local const Owner owner;
+    return *owner.timeline;
+}
+
+void HostResource::deallocateSlowly(void* pointer, std::size_t bytes) const noexcept {
+    pool().deallocate(pointer, bytes, threadTimeline != nullptr ? *threadTimeline : pool().everything());
+    if (pool().source().shape().layout == PageSource::Layout::exact) { // So that a use after the free is seen.
+        pool().trim();
+    }
+}
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
+
+#include <memory_resource>
+
+namespace Mila::Dnn::Compute {
+
+/// The settings that `R`'s traits ask of its pool.
+template <class R> Pool::Settings poolSettings(std::string name) {
+    using Traits = Detail::CheckedTraits<R>;
+    const bool hostMayWrite = Traits::host_accessible && Traits::requires_host_synchronization;
+    return {std::move(name), Traits::preferred_alignment, hostMayWrite ? Reuse::afterCompletion : Reuse::inOrder};
+}
+
+/// A cheap handle on a pool. Copies share it, and blocks outlive the handle that made them.
+class PooledResource : public std::pmr::memory_resource {
+public:
+    /// Tells allocators to keep a copy, where they would keep a pointer to any other resource.
+    using IsHandle = void;
+
+    [[nodiscard]] MemoryStatistics statistics() const { return pool_->statistics(); }
+    void resetPeaks() const { pool_->resetPeaks(); }
+
+    /// The most that the pool may hold. It does not shrink the pool: `trim` does.
+    void setLimit(std::optional<std::size_t> bytes) const noexcept { pool_->setLimit(bytes); }
+    void setOutOfMemoryHandler(OutOfMemoryHandler handler) const { pool_->setOutOfMemoryHandler(std::move(handler)); }
+
+    [[nodiscard]] Pool& pool() const noexcept { return *pool_; }
+
+protected:
+    explicit PooledResource(Pool& pool) noexcept : pool_(&pool) {}
+
+private:
+    [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept final {
+        const auto* pooled = dynamic_cast<const PooledResource*>(&other);
+        return pooled != nullptr && pooled->pool_ == pool_;
+    }
+
+    Pool* pool_;
+};
+
+} // namespace Mila::Dnn::Compute
