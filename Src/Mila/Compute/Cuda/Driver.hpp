@@ -55,9 +55,6 @@ namespace Mila::Dnn::Compute::Detail {
     X(Memcpy3DPeerAsync, 4000) \
     X(MemcpyPeerAsync, 4000) \
     X(MemsetD16Async, 3020) \
-    X(MemsetD2D16Async, 3020) \
-    X(MemsetD2D32Async, 3020) \
-    X(MemsetD2D8Async, 3020) \
     X(MemsetD32Async, 3020) \
     X(MemsetD8Async, 3020) \
     X(PointerGetAttribute, 4000) \

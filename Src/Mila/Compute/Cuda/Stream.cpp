@@ -44,10 +44,7 @@ void Detail::synchronize(const StreamRef& stream, int device) {
     }
 }
 
-void Detail::withDevice(int device, void (*action)(void*), void* argument) {
-    const ContextScope scope(Context::primary(device));
-    action(argument);
-}
+std::shared_ptr<void> Detail::bindDevice(int device) { return std::make_shared<ContextScope>(Context::primary(device)); }
 
 Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
     check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING), "cuEventCreate");

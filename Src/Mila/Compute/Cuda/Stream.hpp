@@ -15,8 +15,8 @@ struct Context;
 /// Waits for the stream's work, or for all work if it names none or a stream that is gone.
 void synchronize(const StreamRef& stream, int device);
 
-/// Runs `action` with the device current, and makes the earlier one current again.
-void withDevice(int device, void (*action)(void*), void* argument);
+/// Makes the device current until the result is destroyed.
+[[nodiscard]] std::shared_ptr<void> bindDevice(int device);
 
 } // namespace Detail
 

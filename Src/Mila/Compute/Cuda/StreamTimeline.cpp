@@ -1,6 +1,8 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
 
+#include <algorithm>
+
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
@@ -143,7 +145,7 @@ void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& 
     }
     if (auto* stream = dynamic_cast<StreamTimeline*>(earlier.timeline.get())) {
         const std::scoped_lock lock(stream->mutex_);
-        const ContextScope scope(context);
+        const ContextScope scope(Context::current() != nullptr ? Context::current() : context.handle);
         if (CUevent event = stream->fences_.eventFor(earlier.ticket); event != nullptr && !capturing(later)) {
             check(scope->StreamWaitEvent(later, event, 0), "cuStreamWaitEvent");
             return;

@@ -90,11 +90,13 @@ public:
     /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
     std::optional<Detail::Fence> recordUse(const void* pointer, Timeline& timeline);
 
-    /// A block that `extend` can lengthen in place, up to `capacity`. A source that cannot add pages
-    /// to a range gives the whole capacity at once.
+    /// Whether the source can add pages to a range, as the next two calls need.
+    [[nodiscard]] bool canExtend() const noexcept { return layout_ > Layout::segments; }
+
+    /// A block that `extend` can lengthen in place, up to `capacity`.
     void* allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline);
 
-    /// Lengthens such a block to `bytes`. If that fails, the block is as it was. Free it with `unknownSize`.
+    /// Lengthens such a block to `bytes`. If that fails, the block is as it was.
     void extend(void* pointer, std::size_t bytes);
 
     /// Whether calls must take the slow path now.

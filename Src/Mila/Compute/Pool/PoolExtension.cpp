@@ -20,8 +20,8 @@ void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
 }
 
 void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline) {
-    if (layout_ <= Layout::segments) {
-        return allocate(capacity, alignment_, timeline);
+    if (!canExtend()) {
+        throw std::logic_error("blocks in " + name_ + " cannot grow in place");
     }
     if (bytes > capacity_) {
         throwOutOfMemory(bytes);

@@ -81,7 +81,7 @@ private:
         if (props.attribute(CudaDeviceAttribute::HandleTypePosixFileDescriptorSupported) == 1) {
             kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         }
-        kind.allocFlags.gpuDirectRDMACapable = props.attribute(CudaDeviceAttribute::GpuDirectRdmaWithCudaVmmSupported) == 1 ? 1 : 0;
+        kind.allocFlags.gpuDirectRDMACapable = props.attribute(CudaDeviceAttribute::GPUDirectRDMAWithCudaVMMSupported) == 1 ? 1 : 0;
         return kind;
     }
 

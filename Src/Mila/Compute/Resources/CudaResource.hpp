@@ -37,9 +37,9 @@ public:
         return {cuda_, [](void* cuda, const void* block, const StreamRef& stream) { static_cast<Detail::CudaPool*>(cuda)->recordUse(block, stream, true); }};
     }
 
-    /// A block that `extend` can lengthen in place, up to `capacity`. Free it with `unknownSize`.
+    /// A block that `extend` can lengthen in place, up to `capacity`.
     [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const { return cuda_->allocateExtensible(bytes, capacity, stream); }
-    void extend(void* pointer, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
+    void extend(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
 
     /// Waits for the work on freed blocks, and gives all unused memory back.
     void trim() const { cuda_->trim(); }

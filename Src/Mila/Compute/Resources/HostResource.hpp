@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Cuda/StreamRef.hpp>
 #include <Mila/Compute/Resources/PooledResource.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -18,9 +19,9 @@ public:
         }
     }
 
-    /// A block that `extend` can lengthen in place, up to `capacity`. Free it with `unknownSize`.
-    [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity) const { return pool().allocateExtensible(bytes, capacity, timeline()); }
-    void extend(void* pointer, std::size_t bytes) const { pool().extend(pointer, bytes); }
+    /// A block that `extend` can lengthen in place, up to `capacity`.
+    [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& /*stream*/ = {}) const { return pool().allocateExtensible(bytes, capacity, timeline()); }
+    void extend(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const { pool().extend(pointer, bytes); }
 
     /// Gives all unused memory back.
     void trim() const { pool().trim(); }

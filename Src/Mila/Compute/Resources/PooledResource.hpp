@@ -27,6 +27,9 @@ public:
     void setLimit(std::optional<std::size_t> bytes) const noexcept { pool_->setLimit(bytes); }
     void setOutOfMemoryHandler(OutOfMemoryHandler handler) const { pool_->setOutOfMemoryHandler(std::move(handler)); }
 
+    /// Whether `allocateExtensible` works.
+    [[nodiscard]] bool canExtend() const noexcept { return pool_->canExtend(); }
+
     [[nodiscard]] Pool& pool() const noexcept { return *pool_; }
 
 protected:

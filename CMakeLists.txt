@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.25...4.1)
+project(MilaCompute VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "The memory and device layer for C++ deep-learning code")
+
+option(MILA_COMPUTE_CUDA "Build the CUDA back ends, where a toolkit is found" ON)
+option(MILA_COMPUTE_MODULES "Build the modules, where the compiler and the generator can" ON)
+option(MILA_COMPUTE_TOOL "Build the mila-compute command" ${PROJECT_IS_TOP_LEVEL})
+option(MILA_COMPUTE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MILA_COMPUTE_BENCHMARKS "Build the benchmarks" OFF)
+option(MILA_COMPUTE_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_CXX_STANDARD 20 CACHE STRING "")
+  set(CMAKE_CXX_SCAN_FOR_MODULES OFF) # Targets that import turn it on.
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+include(cmake/Modules.cmake)
+
+add_subdirectory(Src)
+if(MILA_COMPUTE_INSTALL)
+  include(cmake/Install.cmake)
+endif()
+if(MILA_COMPUTE_TESTS)
+  enable_testing()
+  add_subdirectory(Tests)
+endif()

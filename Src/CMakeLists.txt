@@ -1,0 +1,40 @@
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/Mila/Compute)
+file(GLOB sources CONFIGURE_DEPENDS ${root}/*/*.cpp)
+if(MilaCompute_HAS_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/WithoutCuda.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/Cuda/[^/]*$|/Cuda[^/]*$|/Staging.cpp$")
+  list(APPEND sources ${root}/Cuda/DeviceChoice.cpp ${root}/Cuda/DeviceText.cpp ${root}/Cuda/WithoutCuda.cpp)
+endif()
+
+# Always static: every shared object that links it finds the same pools at run time.
+add_library(MilaComputeCore STATIC ${sources})
+set_target_properties(MilaComputeCore PROPERTIES OUTPUT_NAME mila-compute EXPORT_NAME Core POSITION_INDEPENDENT_CODE ON
+                      CXX_SCAN_FOR_MODULES OFF)
+target_compile_features(MilaComputeCore PUBLIC cxx_std_20)
+target_compile_options(MilaComputeCore PRIVATE -fno-semantic-interposition)
+target_include_directories(MilaComputeCore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(MilaComputeCore PUBLIC Threads::Threads
+                      PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+# The pools hold pointers to the code of the object that made them, so none may be unloaded.
+target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:--export-dynamic-symbol=milaComputeProcessObjects,-z,nodelete>")
+
+if(MilaCompute_HAS_CUDA)
+  target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  # Intercepts.cpp says why.
+  set(wraps --undefined=__wrap_cudaDeviceReset --wrap=cudaDeviceReset --wrap=cuDevicePrimaryCtxReset_v2)
+  foreach(call cudaStreamBeginCapture cudaStreamBeginCaptureToGraph cudaStreamEndCapture
+               cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture)
+    list(APPEND wraps --wrap=${call} --wrap=${call}_ptsz)
+  endforeach()
+  list(JOIN wraps , wraps)
+  target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:${wraps}>")
+endif()
+
+include(${PROJECT_SOURCE_DIR}/cmake/Target.cmake)
+mila_compute_add_target(MilaComputeCore ${CMAKE_CURRENT_SOURCE_DIR}/Modules)
+
+if(MILA_COMPUTE_TOOL OR MILA_COMPUTE_TESTS)
+  add_subdirectory(Tool)
+endif()

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Resources/UseRecorder.hpp>
+#include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
+
+#include <type_traits>
+
+namespace Mila::Dnn::Compute {
+
+/// Copies of `R` share their memory, and bind their device themselves.
+template <class R>
+concept IsResourceHandle = requires { typename R::IsHandle; };
+
+/// `R` orders its blocks on streams itself.
+template <class R>
+concept IsStreamOrdered = requires(R& resource, void* pointer, std::size_t size, const StreamRef& stream) {
+    resource.allocateAsync(size, stream, size);
+    resource.deallocateAsync(pointer, size, stream, size);
+    resource.recordUse(pointer, stream);
+};
+
+/// Any resource, called as its traits ask. It holds a handle by value, and else points at the
+/// resource, which must then outlive it.
+template <class R> class ResourceRef {
+    using Traits = Detail::CheckedTraits<R>;
+    static_assert(sizeof(Traits) != 0); // Reports wrong traits here, once.
+
+public:
+    /// A default-constructed resource. One that is no handle is made once, and kept.
+    ResourceRef() : ResourceRef(byDefault()) {}
+
+    // NOLINTBEGIN(google-explicit-constructor)
+    ResourceRef(R* resource) : ResourceRef(*resource) {}
+    ResourceRef(R& resource) requires(!IsResourceHandle<R>) : held_(&resource) {}
+    ResourceRef(const R& resource) requires IsResourceHandle<R> : held_(resource) {}
+    // NOLINTEND(google-explicit-constructor)
+
+    [[nodiscard]] R& get() const noexcept {
+        if constexpr (IsResourceHandle<R>) {
+            return held_;
+        } else {
+            return *held_;
+        }
+    }
+
+    [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) const {
+        [[maybe_unused]] const auto bound = bind();
+        if constexpr (!HasMemoryResourceTraits<R>) {
+            return nullptr;
+        } else if constexpr (IsStreamOrdered<R>) {
+            return get().allocateAsync(bytes, stream, alignment);
+        } else {
+            return get().allocate(bytes, alignment);
+        }
+    }
+
+    [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment, const StreamRef& stream) const noexcept {
+        [[maybe_unused]] const auto bound = prepareFree();
+        if constexpr (IsStreamOrdered<R>) {
+            get().deallocateAsync(pointer, bytes, stream, alignment);
+        } else if constexpr (HasMemoryResourceTraits<R>) {
+            get().deallocate(pointer, bytes, alignment);
+        }
+    }
+
+    void recordUse(const void* pointer, const StreamRef& stream) const {
+        if constexpr (IsStreamOrdered<R>) {
+            get().recordUse(const_cast<void*>(pointer), stream);
+        }
+    }
+
+    [[nodiscard]] UseRecorder useRecorder() const noexcept {
+        if constexpr (requires { get().useRecorder(); }) {
+            return get().useRecorder();
+        } else if constexpr (IsStreamOrdered<R>) {
+            static_assert(!IsResourceHandle<R>, "A stream-ordered handle needs a useRecorder()");
+            return {held_, [](void* resource, const void* block, const StreamRef& stream) { ResourceRef(static_cast<R*>(resource)).recordUse(block, stream); }};
+        } else {
+            return {};
+        }
+    }
+
+    [[nodiscard]] bool canExtend() const noexcept {
+        if constexpr (requires { get().canExtend(); }) {
+            return get().canExtend();
+        } else {
+            return false;
+        }
+    }
+
+    /// Whether one can free what the other allocated.
+    bool operator==(const ResourceRef& other) const noexcept {
+        if constexpr (std::equality_comparable<R>) {
+            return get() == other.get();
+        } else {
+            return &get() == &other.get();
+        }
+    }
+
+private:
+    static constexpr bool bindsDevice = Traits::is_cuda_resource && Traits::requires_context_binding && !IsResourceHandle<R> && requires(R& resource) { resource.device(); };
+    static constexpr bool waitsToFree = Traits::requires_host_synchronization && !IsStreamOrdered<R>;
+
+    static decltype(auto) byDefault() {
+        if constexpr (IsResourceHandle<R>) {
+            return R();
+        } else {
+            static R* const shared = new R();
+            return *shared;
+        }
+    }
+
+    [[nodiscard]] auto bind() const {
+        if constexpr (bindsDevice) {
+            return Detail::bindDevice(get().device());
+        } else {
+            return nullptr;
+        }
+    }
+
+    // A resource that knows no streams may reuse the block at once, so the work must end first.
+    [[nodiscard]] auto prepareFree() const noexcept -> std::conditional_t<bindsDevice, std::shared_ptr<void>, std::nullptr_t> {
+        try {
+            if constexpr (waitsToFree && requires { get().synchronize(); }) {
+                get().synchronize();
+            } else if constexpr (waitsToFree && Traits::is_cuda_resource) {
+                Detail::synchronize({}, 0);
+            }
+            return bind();
+        } catch (const std::exception&) { // A faulted device runs nothing more, and its next call reports the fault.
+            return nullptr;
+        }
+    }
+
+    mutable std::conditional_t<IsResourceHandle<R>, R, R*> held_;
+};
+
+} // namespace Mila::Dnn::Compute

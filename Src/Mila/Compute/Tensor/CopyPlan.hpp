@@ -1,0 +1,74 @@
+#pragma once
+
+#include <Mila/Compute/Tensor/TensorView.hpp>
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A strided copy, reduced to runs of bytes and as few axes as step over them.
+struct CopyPlan {
+    struct Axis {
+        std::size_t count = 1;
+        std::size_t fromStep = 0; ///< In bytes.
+        std::size_t toStep = 0;
+    };
+
+    /// Takes axes that step in elements. Throws `std::invalid_argument` if a run would split a byte.
+    static CopyPlan reduce(std::vector<Axis> axes, std::size_t elementBits);
+
+    /// The views have one shape, which is not empty.
+    template <class From, class To> static CopyPlan between(const From& from, const To& to) {
+        if (from.contiguous() && to.contiguous()) [[likely]] {
+            return {to.bytes(), {}};
+        }
+        std::vector<Axis> axes;
+        for (std::size_t axis = 0; axis != To::rank; ++axis) {
+            axes.push_back({to.extent(axis), from.stride(axis), to.stride(axis)});
+        }
+        return reduce(std::move(axes), elementBits<typename To::value_type>);
+    }
+
+    /// Calls `visit(fromOffset, toOffset)` for each combination of the axes.
+    template <class Visitor> static void forEachOffset(std::span<const Axis> axes, const Visitor& visit, std::size_t from = 0, std::size_t to = 0) { // NOLINT(misc-no-recursion)
+        if (axes.empty()) {
+            visit(from, to);
+            return;
+        }
+        const Axis outer = axes.back();
+        for (std::size_t i = 0; i < outer.count; ++i) {
+            if (axes.size() == 1) {
+                visit(from + i * outer.fromStep, to + i * outer.toStep);
+            } else {
+                forEachOffset(axes.first(axes.size() - 1), visit, from + i * outer.fromStep, to + i * outer.toStep);
+            }
+        }
+    }
+
+    /// Calls `visit(fromOffset, toOffset, bytes)` for the runs, in pieces of at most `most` bytes.
+    template <class Visitor> void forEachPiece(std::size_t most, const Visitor& visit) const {
+        forEachOffset(axes, [&](std::size_t from, std::size_t to) {
+            for (std::size_t at = 0; at < runBytes; at += most) {
+                visit(from + at, to + at, std::min(most, runBytes - at));
+            }
+        });
+    }
+
+    [[nodiscard]] std::size_t bytes() const noexcept {
+        std::size_t total = runBytes;
+        for (const Axis& axis : axes) {
+            total *= axis.count;
+        }
+        return total;
+    }
+
+    /// The same copy, to or from a dense temporary.
+    [[nodiscard]] CopyPlan withDense(std::size_t Axis::* side) const;
+
+    std::size_t runBytes = 0;
+    std::vector<Axis> axes; ///< Innermost first.
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Tensor/CopyPlan.hpp>
+
+#include <functional>
+
+namespace Mila::Dnn::Compute {
+
+/// Called on the loading thread with the bytes done and in all. An exception from it ends the load.
+using Progress = std::function<void(std::size_t done, std::size_t total)>;
+
+/// The moves of bytes that `copy`, `fill` and `load` choose among.
+namespace Detail {
+
+enum class Place : std::uint8_t {
+    pageable, ///< The host's, and unknown to CUDA.
+    pinned,
+    managed,
+    device,
+    foreign ///< Reached only through its resource's `copyToHost` and `copyFromHost`.
+};
+
+template <class R> consteval Place placeOf() {
+    using Traits = CheckedTraits<R>;
+    if constexpr (!Traits::is_cuda_resource) {
+        return Traits::host_accessible ? Place::pageable : Place::foreign;
+    } else if constexpr (Traits::supports_unified_memory) {
+        return Place::managed;
+    } else {
+        return Traits::host_accessible ? Place::pinned : Place::device;
+    }
+}
+
+template <class R> inline constexpr bool onCuda = CheckedTraits<R>::is_cuda_resource;
+
+/// One side of a copy.
+struct Bytes {
+    std::byte* start;
+    Place place;
+};
+
+inline constexpr std::size_t relayBytes = 4 * mebibyte;
+
+// HostTransfers.cpp
+void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan);
+void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress);
+
+/// Throws `std::out_of_range` unless the file has the bytes.
+System::File openRange(const std::string& path, std::uint64_t offset, std::size_t bytes);
+
+// CudaTransfers.cpp
+void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream);
+void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
+void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream, const Progress& progress);
+int deviceOf(const void* pointer);
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute

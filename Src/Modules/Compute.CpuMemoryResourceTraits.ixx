@@ -1,0 +1,10 @@
+module;
+#include <Mila/Compute/Resources/CpuMemoryResource.hpp>
+
+export module Compute.CpuMemoryResourceTraits;
+
+export import Compute.Pool;
+
+export namespace Mila::Dnn::Compute {
+using Compute::CpuMemoryResource;
+} // namespace Mila::Dnn::Compute

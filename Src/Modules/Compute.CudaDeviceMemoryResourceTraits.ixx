@@ -1,0 +1,18 @@
+module;
+#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+#include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
+#include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+
+export module Compute.CudaDeviceMemoryResourceTraits;
+
+export import Compute.Pool;
+
+export namespace Mila::Dnn::Compute {
+using Compute::CudaDeviceMemoryResource;
+using Compute::CudaError;
+using Compute::CudaManagedMemoryResource;
+using Compute::CudaPinnedMemoryResource;
+using Compute::CudaResource;
+using Compute::Event;
+using Compute::Stream;
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,21 @@
+module;
+#include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
+
+export module Compute.MemoryResourceTraits;
+
+export namespace Mila::Dnn::Compute {
+using Compute::DefaultMemoryResourceTraits;
+using Compute::HasMemoryResourceTraits;
+using Compute::IsDeviceMemoryResource;
+using Compute::IsHighBandwidth;
+using Compute::IsHostMemoryResource;
+using Compute::MemoryResourceTraits;
+using Compute::RequiresContextBinding;
+using Compute::SupportsConcurrentKernels;
+using Compute::SupportsPeerAccess;
+using Compute::SupportsTextureMemory;
+using Compute::SupportsUnifiedMemory;
+using Compute::checkHostAccess;
+using Compute::checkMemoryResource;
+using Compute::forEachTrait;
+} // namespace Mila::Dnn::Compute

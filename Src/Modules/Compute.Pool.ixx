@@ -1,0 +1,27 @@
+module;
+#include <Mila/Compute/Pool/Recording.hpp>
+#include <Mila/Compute/Resources/HostResource.hpp>
+
+export module Compute.Pool;
+
+export import Compute.MemoryResourceTraits;
+
+export namespace Mila::Dnn::Compute {
+using Compute::Address;
+using Compute::HostResource;
+using Compute::HostTimeline;
+using Compute::MemoryStatistics;
+using Compute::OutOfMemory;
+using Compute::OutOfMemoryHandler;
+using Compute::PageSource;
+using Compute::Pool;
+using Compute::PooledResource;
+using Compute::Reuse;
+using Compute::StreamRef;
+using Compute::Timeline;
+using Compute::poolSettings;
+using Compute::recordStep;
+using Compute::startRecording;
+using Compute::stopRecording;
+using Compute::unknownSize;
+} // namespace Mila::Dnn::Compute

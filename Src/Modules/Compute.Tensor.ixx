@@ -1,0 +1,39 @@
+module;
+#include <Mila/Compute/Tensor/Tensor.hpp>
+
+export module Compute.Tensor;
+
+export import Compute.TensorAllocator;
+
+export namespace Mila::Dnn::Compute {
+using Compute::Advice;
+using Compute::BFloat16;
+using Compute::Budget;
+using Compute::BudgetStatistics;
+using Compute::DryRunMemoryResource;
+using Compute::EncodedNumber;
+using Compute::Fp4E2M1;
+using Compute::Fp8E4M3;
+using Compute::Fp8E5M2;
+using Compute::GrowingBuffer;
+using Compute::Half;
+using Compute::Int4;
+using Compute::IsPacked;
+using Compute::IsTensor;
+using Compute::MemoryOf;
+using Compute::Progress;
+using Compute::Scratch;
+using Compute::Shape;
+using Compute::TensorBuffer;
+using Compute::TensorView;
+using Compute::UInt4;
+using Compute::ViewOwner;
+using Compute::advise;
+using Compute::bytesFor;
+using Compute::copy;
+using Compute::elementBits;
+using Compute::fill;
+using Compute::load;
+using Compute::onHost;
+using Compute::prefetch;
+} // namespace Mila::Dnn::Compute

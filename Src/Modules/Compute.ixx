@@ -1,0 +1,4 @@
+export module Compute;
+
+export import Compute.CudaDeviceProps;
+export import Compute.Tensor;
