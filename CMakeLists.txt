@@ -22,6 +22,10 @@ include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Modules.cmake)
 
+if(MILA_COMPUTE_TOOL OR MILA_COMPUTE_TESTS)
+  include(cmake/Kernels.cmake)
+endif()
+
 add_subdirectory(Src)
 if(MILA_COMPUTE_INSTALL)
   include(cmake/Install.cmake)

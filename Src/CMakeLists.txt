@@ -12,13 +12,15 @@ add_library(MilaComputeCore STATIC ${sources})
 set_target_properties(MilaComputeCore PROPERTIES OUTPUT_NAME mila-compute EXPORT_NAME Core POSITION_INDEPENDENT_CODE ON
                       CXX_SCAN_FOR_MODULES OFF)
 target_compile_features(MilaComputeCore PUBLIC cxx_std_20)
+math(EXPR release "${PROJECT_VERSION_MAJOR} * 10000 + ${PROJECT_VERSION_MINOR} * 100 + ${PROJECT_VERSION_PATCH}")
+target_compile_definitions(MilaComputeCore PRIVATE MILA_COMPUTE_RELEASE="${release}")
 target_compile_options(MilaComputeCore PRIVATE -fno-semantic-interposition)
 target_include_directories(MilaComputeCore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(MilaComputeCore PUBLIC Threads::Threads
                       PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # The pools hold pointers to the code of the object that made them, so none may be unloaded.
-target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:--export-dynamic-symbol=milaComputeProcessObjects,-z,nodelete>")
+target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-z,nodelete>")
 
 if(MilaCompute_HAS_CUDA)
   target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -10,40 +10,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
 #include <limits>
-#include <memory>
-#include <mutex>
 #include <new>
 #include <string>
 #include <system_error>
 
-// A unique symbol: the dynamic loader binds every copy of this file in the process to one
-// definition, even between shared objects with hidden visibility and RTLD_LOCAL.
-asm(R"(
-    .pushsection .bss.milaComputeProcessObjects,"aw",%nobits
-    .balign 8
-    .globl milaComputeProcessObjects
-    .type milaComputeProcessObjects, %gnu_unique_object
-    .size milaComputeProcessObjects, 8
-milaComputeProcessObjects:
-    .zero 8
-    .popsection
-)");
-
 namespace Mila::Dnn::Compute::Detail::System {
-
-struct ProcessObject {
-    std::string name;
-    ProcessObject* next = nullptr;
-    std::once_flag created;
-    void* object = nullptr;
-};
-
-extern "C" [[gnu::visibility("default")]] std::atomic<ProcessObject*> milaComputeProcessObjects;
 
 namespace {
 
@@ -123,6 +98,8 @@ std::string_view environment(const char* name) noexcept {
     return value != nullptr ? value : "";
 }
 
+bool errorsGoToTerminal() noexcept { return isatty(STDERR_FILENO) != 0; }
+
 File::File(std::string path, int flags) : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     if (descriptor_ < 0) {
         fail("open");
@@ -187,24 +164,6 @@ void File::append(std::string_view text) const {
 void File::fail(const char* action) const {
     const int error = errno;
     throw std::system_error(error, std::generic_category(), std::string("cannot ") + action + " " + path_);
-}
-
-void* processObject(const char* name, void* (*create)()) {
-    auto fresh = std::make_unique<ProcessObject>();
-    fresh->name = name;
-    fresh->next = milaComputeProcessObjects.load();
-    for (;;) {
-        for (ProcessObject* entry = fresh->next; entry != nullptr; entry = entry->next) {
-            if (entry->name == name) {
-                std::call_once(entry->created, [&] { entry->object = create(); });
-                return entry->object;
-            }
-        }
-        if (milaComputeProcessObjects.compare_exchange_strong(fresh->next, fresh.get())) {
-            static_cast<void>(fresh.release()); // NOLINT(bugprone-unused-return-value): the list has it.
-            return processObject(name, create);
-        }
-    }
 }
 
 } // namespace Mila::Dnn::Compute::Detail::System

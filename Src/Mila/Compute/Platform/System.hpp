@@ -40,6 +40,8 @@ void onFork(void (*before)(), void (*inParent)(), void (*inChild)());
 /// The environment variable's value; empty if it is not set.
 std::string_view environment(const char* name) noexcept;
 
+bool errorsGoToTerminal() noexcept;
+
 /// An open file. Failures throw `std::system_error`, with the path.
 class File {
 public:

@@ -114,6 +114,7 @@ public:
     void setOutOfMemoryHandler(OutOfMemoryHandler handler);
 
     [[nodiscard]] MemoryStatistics statistics();
+    [[nodiscard]] std::size_t heldBytes() const noexcept { return pages_.held(); }
     void resetPeaks();
 
     /// Roughly how much host memory the pool's own records take.

@@ -124,7 +124,7 @@ public:
     }
 };
 
-CudaPool::Recipe recipe(const CudaDeviceProps& props) {
+CudaPool::Recipe deviceRecipe(const CudaDeviceProps& props) {
     auto settings = poolSettings<CudaDeviceMemoryResource>("device memory");
     if (props.supportsVirtualMemory() && !checking()) {
         return {std::move(settings), std::make_unique<VirtualPages>(props)};
@@ -134,6 +134,6 @@ CudaPool::Recipe recipe(const CudaDeviceProps& props) {
 
 } // namespace
 
-CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device) : CudaResource(CudaPool::of("device", device, recipe)) {}
+CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device) : CudaResource(CudaPool::of("device", device, deviceRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

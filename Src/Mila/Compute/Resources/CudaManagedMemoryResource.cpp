@@ -21,12 +21,12 @@ public:
     }
 };
 
-CudaPool::Recipe recipe(const CudaDeviceProps& props) {
+CudaPool::Recipe managedRecipe(const CudaDeviceProps& props) {
     return {poolSettings<CudaManagedMemoryResource>("managed memory"), props.supportsManagedMigration() ? std::make_unique<ManagedSegments>(props) : makePinnedSource(props)};
 }
 
 } // namespace
 
-CudaManagedMemoryResource::CudaManagedMemoryResource(int device) : CudaResource(CudaPool::of("managed", device, recipe)) {}
+CudaManagedMemoryResource::CudaManagedMemoryResource(int device) : CudaResource(CudaPool::of("managed", device, managedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

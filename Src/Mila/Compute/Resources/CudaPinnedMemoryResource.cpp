@@ -67,7 +67,7 @@ public:
     }
 };
 
-CudaPool::Recipe recipe(const CudaDeviceProps& props) { return {poolSettings<CudaPinnedMemoryResource>("pinned memory"), makePinnedSource(props)}; }
+CudaPool::Recipe pinnedRecipe(const CudaDeviceProps& props) { return {poolSettings<CudaPinnedMemoryResource>("pinned memory"), makePinnedSource(props)}; }
 
 } // namespace
 
@@ -78,6 +78,6 @@ std::unique_ptr<CudaSource> Detail::makePinnedSource(const CudaDeviceProps& prop
     return std::make_unique<DriverPinned>();
 }
 
-CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device) : CudaResource(CudaPool::of("pinned", device, recipe)) {}
+CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device) : CudaResource(CudaPool::of("pinned", device, pinnedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

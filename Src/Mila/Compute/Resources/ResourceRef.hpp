@@ -71,7 +71,7 @@ public:
     }
 
     [[nodiscard]] UseRecorder useRecorder() const noexcept {
-        if constexpr (requires { get().useRecorder(); }) {
+        if constexpr (requires(R& resource) { resource.useRecorder(); }) {
             return get().useRecorder();
         } else if constexpr (IsStreamOrdered<R>) {
             static_assert(!IsResourceHandle<R>, "A stream-ordered handle needs a useRecorder()");
@@ -82,7 +82,7 @@ public:
     }
 
     [[nodiscard]] bool canExtend() const noexcept {
-        if constexpr (requires { get().canExtend(); }) {
+        if constexpr (requires(R& resource) { resource.canExtend(); }) {
             return get().canExtend();
         } else {
             return false;
@@ -122,7 +122,7 @@ private:
     // A resource that knows no streams may reuse the block at once, so the work must end first.
     [[nodiscard]] auto prepareFree() const noexcept -> std::conditional_t<bindsDevice, std::shared_ptr<void>, std::nullptr_t> {
         try {
-            if constexpr (waitsToFree && requires { get().synchronize(); }) {
+            if constexpr (waitsToFree && requires(R& resource) { resource.synchronize(); }) {
                 get().synchronize();
             } else if constexpr (waitsToFree && Traits::is_cuda_resource) {
                 Detail::synchronize({}, 0);

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <Mila/Compute/Pool/DryRunSource.hpp>
+#include <Mila/Compute/Pool/Pool.hpp>
+#include <Tool/Trace.hpp>
+
+#include <chrono>
+#include <span>
+
+namespace Mila::Tool {
+
+using namespace Dnn::Compute;
+
+/// Makes the calls of some events, and returns the nanoseconds that they took. `pointers` has a place for each block.
+template <class Allocator> double play(std::span<const Trace::Event> events, std::span<void*> pointers, Allocator& allocator) {
+    const auto start = std::chrono::steady_clock::now();
+    for (const Trace::Event& event : events) {
+        if (event.frees) {
+            allocator.deallocate(std::exchange(pointers[event.block], nullptr), event.bytes, event.stream);
+        } else {
+            pointers[event.block] = allocator.allocate(event.bytes, event.stream);
+        }
+    }
+    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// The device pool on addresses alone, with streams whose work ends at once.
+class DryRun {
+public:
+    explicit DryRun(std::size_t streams);
+
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        void* pointer = pool_.tryAllocate(bytes, 1, *streams_[stream]);
+        return pointer != nullptr ? pointer : pool_.allocate(bytes, 1, *streams_[stream]);
+    }
+
+    void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {
+        if (!pool_.tryDeallocate(pointer, bytes, *streams_[stream])) {
+            pool_.deallocate(pointer, bytes, *streams_[stream]);
+        }
+    }
+
+    Pool& pool() noexcept { return pool_; }
+
+private:
+    std::vector<std::shared_ptr<HostTimeline>> streams_;
+    Pool pool_;
+};
+
+struct ReplayOptions {
+    bool dryRun = true;
+    int device = 0;
+    unsigned passes = 3;
+    std::optional<std::size_t> limit;
+};
+
+struct ReplayResult {
+    struct Pass {
+        double nanosecondsPerPair = 0;
+        std::uint64_t driverCalls = 0;
+    };
+
+    std::string place; ///< The GPU's name, or "dry run".
+    MemoryStatistics statistics;
+    std::vector<Pass> passes; ///< Those that ended.
+    std::optional<std::size_t> measuredBytes; ///< How far the GPU's free memory fell.
+    std::optional<std::string> refusal; ///< Why it does not fit.
+};
+
+ReplayResult replay(const Trace& trace, const ReplayOptions& options);
+
+std::string replayAsText(const Trace& trace, const ReplayResult& result);
+std::string replayAsJson(const Trace& trace, const ReplayResult& result);
+
+/// As "1.50 GiB".
+std::string bytesAsText(std::size_t bytes);
+
+} // namespace Mila::Tool

@@ -1,0 +1,108 @@
+#include <Tool/TraceBuilder.hpp>
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <optional>
+#include <tuple>
+
+namespace Mila::Tool {
+
+std::uint16_t TraceBuilder::numberOf(std::string_view stream) {
+    if (const auto known = streams_.find(stream); known != streams_.end()) {
+        return known->second;
+    }
+    if (streams_.size() == Trace::mostNames) {
+        lines_->fail(fmt::format("a trace may have {} streams at most", Trace::mostNames));
+    }
+    trace.streams.emplace_back(stream);
+    return streams_.emplace(stream, streams_.size()).first->second;
+}
+
+std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory, std::size_t budget) {
+    const auto block = static_cast<std::uint32_t>(blocks_.size()); // The limit on a file's size keeps it in range.
+    blocks_.push_back({bytes, numberOf(stream), static_cast<std::uint16_t>(memory), true});
+    trace.budgetOf.push_back(static_cast<std::uint16_t>(budget));
+    trace.events.push_back({bytes, block, blocks_.back().stream, false});
+    return block;
+}
+
+void TraceBuilder::free(std::uint64_t block, std::string_view stream) {
+    if (block >= blocks_.size() || !blocks_[block].live) {
+        lines_->fail(fmt::format("block {} {}", block, block < blocks_.size() ? "was freed before" : "has not been allocated"));
+    }
+    trace.events.push_back({blocks_[block].bytes, static_cast<std::uint32_t>(block), numberOf(stream), true});
+    blocks_[block].live = false;
+}
+
+std::size_t TraceBuilder::choose(std::string_view memory) {
+    std::vector<double> live(memories.size());
+    std::vector<std::optional<double>> peak(memories.size());
+    for (const Trace::Event& event : trace.events) {
+        const std::size_t index = blocks_[event.block].memory;
+        live[index] += event.frees ? -static_cast<double>(event.bytes) : static_cast<double>(event.bytes);
+        peak[index] = std::max(peak[index].value_or(0), live[index]);
+    }
+    const auto merit = [&](std::size_t index) { return std::tuple(memories[index] == memory, memories[index].starts_with("device"), peak[index]); };
+    std::optional<std::size_t> best;
+    for (std::size_t index = 0; index < memories.size(); ++index) {
+        if (peak[index]) {
+            trace.otherMemories.push_back(memories[index]);
+            best = memories[index].find(memory) != std::string::npos && (!best || merit(index) > merit(*best)) ? index : best;
+        }
+    }
+    if (!best) {
+        throw std::invalid_argument(blocks_.empty() ? "the trace has no allocation" : fmt::format("the trace has no memory named {:?}, only {}", memory, trace.otherMemories));
+    }
+    std::erase(trace.otherMemories, trace.memory = memories[*best]);
+    return *best;
+}
+
+Trace TraceBuilder::finish(std::string_view memory) && {
+    const std::size_t chosen = choose(memory);
+    std::vector<std::uint32_t> newNumber(blocks_.size());
+    std::uint32_t count = 0;
+    for (std::uint32_t number = 0; const Block& block : blocks_) {
+        if (block.memory == chosen) {
+            trace.budgetOf[count] = trace.budgetOf[number];
+            newNumber[number] = count++;
+            if (block.live) {
+                trace.events.push_back({block.bytes, number, block.stream, true});
+                ++trace.liveAtEnd;
+            }
+        }
+        ++number;
+    }
+    trace.budgetOf.resize(count);
+    std::erase_if(trace.events, [&](const Trace::Event& event) { return blocks_[event.block].memory != chosen; });
+    const auto names = std::exchange(trace.streams, {});
+    streams_.clear();
+    for (Trace::Event& event : trace.events) {
+        event.block = newNumber[event.block];
+        event.stream = numberOf(names[event.stream]);
+    }
+    return std::move(trace);
+}
+
+Trace parseTrace(std::string_view text, std::string_view memory) {
+    if (text.starts_with('\x80')) {
+        throw std::invalid_argument("this is a pickle: convert a PyTorch snapshot with `python -m mila_compute SNAPSHOT TRACE`");
+    }
+    constexpr int titleLines = 10;
+    Lines lines(text);
+    TraceBuilder builder(lines);
+    for (int line = 0; line <= titleLines && lines.next(); ++line) {
+        if (const char separator = rmmSeparator(lines); separator != 0) {
+            readRmmLog(lines, separator, builder);
+            return std::move(builder).finish(memory);
+        }
+    }
+    if (lines = Lines(text); lines.next()) {
+        readNativeTrace(lines, builder);
+    }
+    return std::move(builder).finish(memory);
+}
+
+Trace readTrace(const std::filesystem::path& path, std::string_view memory) { return parseTrace(readFile(path, Trace::mostFileBytes), memory); }
+
+} // namespace Mila::Tool

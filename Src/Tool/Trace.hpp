@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace Mila::Tool {
+
+/// The allocations and frees of one program in one memory. Every block is allocated once and then
+/// freed once: those that the program left live are freed at the end.
+struct Trace {
+    static constexpr std::uintmax_t mostFileBytes = std::uintmax_t{2} << 30;
+    static constexpr std::uint64_t largestBlock = std::uint64_t{1} << 47;
+    static constexpr std::size_t mostNames = 65535; ///< Of streams, of memories and of budgets.
+
+    struct Event {
+        std::uint64_t bytes;
+        std::uint32_t block;
+        std::uint16_t stream;
+        bool frees;
+    };
+
+    std::vector<Event> events;
+    std::vector<std::uint16_t> budgetOf; ///< For each block.
+    std::vector<std::string> budgets{"(none)"};
+    std::vector<std::string> streams;
+    std::string memory;
+    std::vector<std::string> otherMemories;
+
+    std::size_t liveAtEnd = 0;
+    std::size_t unmatchedFrees = 0; ///< Of blocks from before the recording.
+    std::size_t failedAllocations = 0;
+    bool cutShort = false; ///< The file ends within an event.
+
+    [[nodiscard]] std::size_t allocations() const noexcept { return budgetOf.size(); }
+};
+
+/// Reads a trace or an RMM log. Of several memories it takes the one whose name is or contains `memory`, or
+/// by default the device memory with the highest peak. Throws `std::invalid_argument`, naming the line.
+Trace parseTrace(std::string_view text, std::string_view memory = {});
+Trace readTrace(const std::filesystem::path& path, std::string_view memory = {});
+
+} // namespace Mila::Tool

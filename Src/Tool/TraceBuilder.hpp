@@ -1,0 +1,47 @@
+#pragma once
+
+#include <Tool/Input.hpp>
+#include <Tool/Trace.hpp>
+
+#include <map>
+
+namespace Mila::Tool {
+
+/// Collects what a reader finds, for all memories at once.
+class TraceBuilder {
+public:
+    explicit TraceBuilder(const Lines& lines) noexcept : lines_(&lines) {}
+
+    /// Returns the block's number.
+    std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0, std::size_t budget = 0);
+    void free(std::uint64_t block, std::string_view stream);
+
+    Trace finish(std::string_view memory) &&;
+
+    Trace trace;
+    std::vector<std::string> memories{"device memory"};
+
+private:
+    struct Block {
+        std::uint64_t bytes;
+        std::uint16_t stream;
+        std::uint16_t memory;
+        bool live;
+    };
+
+    std::uint16_t numberOf(std::string_view stream);
+    [[nodiscard]] std::size_t choose(std::string_view memory);
+
+    const Lines* lines_;
+    std::vector<Block> blocks_;
+    std::map<std::string, std::uint16_t, std::less<>> streams_;
+};
+
+/// Each starts on the current line, which for a log is its header.
+void readNativeTrace(Lines& lines, TraceBuilder& builder);
+void readRmmLog(Lines& lines, char separator, TraceBuilder& builder);
+
+/// The separator, if the current line is an RMM log's header, and else 0.
+char rmmSeparator(Lines& lines);
+
+} // namespace Mila::Tool

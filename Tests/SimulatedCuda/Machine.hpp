@@ -1,0 +1,156 @@
+// A CUDA driver and runtime for the tests. Device memory is real shared memory, so aliases alias and an
+// unmapped page faults. Queued work runs as late as it can: only when someone waits, or asks twice.
+// What a real driver would leave undefined ends the process.
+#pragma once
+
+#include <Mila/Compute/Cuda/Driver.hpp>
+#include <Support/Gpu.hpp>
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace Simulated {
+
+inline constexpr std::size_t deviceBytes = std::size_t{12} << 30;
+inline constexpr std::size_t pageBytes = std::size_t{2} << 20;
+
+struct Queue;
+
+/// A place in a queue's work.
+struct Mark {
+    std::shared_ptr<Queue> queue;
+    std::uint64_t position = 0;
+};
+
+struct Work {
+    std::function<void()> run;
+    std::vector<Mark> after;
+    std::shared_ptr<std::atomic<int>> gate;
+};
+
+struct Graph {
+    std::uint64_t id = 0;
+    bool spoiled = false;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    std::vector<std::function<void()>> nodes;
+    std::vector<std::shared_ptr<void>> userObjects;
+};
+
+struct Queue {
+    std::uint64_t id = 0;
+    int device = 0;
+    bool blocking = false; ///< Joins with the legacy stream.
+    bool legacy = false;
+    std::deque<Work> work;
+    std::uint64_t done = 0;
+    std::shared_ptr<Graph> capture;
+};
+
+struct Event {
+    int device = 0;
+    std::vector<Mark> marks;
+    std::shared_ptr<Graph> capture;
+    bool asked = false;
+};
+
+struct Device {
+    int ordinal = 0;
+    int retained = 0;
+    std::uint64_t contextId = 0; ///< Zero while it has no context.
+    CUresult sticky = CUDA_SUCCESS;
+    std::size_t used = 0;
+    std::set<int> peers;
+};
+
+struct Region {
+    enum class Kind : std::uint8_t { mapped, device, managed, hostAllocated, registered };
+    Kind kind;
+    std::size_t bytes;
+    int device;
+    std::set<int> readers;
+    std::shared_ptr<void> page;
+};
+
+struct ThreadState {
+    std::vector<Device*> contexts;
+    cudaError_t lastError = cudaSuccess;
+    CUstreamCaptureMode captureMode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+    std::uint64_t id = 0;
+};
+
+class Machine final : public Gpu::Simulation {
+public:
+    Machine();
+    Holdings holdings() override;
+    bool hasContext(int device) override;
+    int deviceOf(const void* pointer) override;
+    bool reachable(const void* pointer, int device) override;
+
+    void start();
+    Device& activate(int ordinal);
+    void destroyContext(Device& device);
+
+    // Streams.cpp
+    std::shared_ptr<Queue> queueOf(CUstream stream);
+    CUresult enqueue(CUstream stream, Work work);
+    std::vector<Mark> allWork(int device);
+    bool tryToReach(const std::vector<Mark>& marks);
+    CUresult reach(const std::vector<Mark>& marks, int device);
+    CUresult forbiddenInCapture();
+
+    // Memory.cpp
+    Region* regionOf(std::uintptr_t address, std::size_t bytes = 1);
+    void releaseRegion(std::uintptr_t address);
+
+    std::mutex mutex;
+    std::condition_variable_any gateOpened;
+    bool started = false;
+    bool ended = false;
+    bool forked = false;
+    std::uint64_t nextId = 1;
+    std::uint64_t wrongWords = 0;
+    std::array<Device, 2> devices;
+    std::vector<std::shared_ptr<Queue>> streams; ///< A handle is an index, and a free one is given out again first.
+    std::map<std::pair<int, std::uint64_t>, std::shared_ptr<Queue>> defaultStreams;
+    std::vector<std::shared_ptr<Queue>> queues; ///< Those that have a handle or work.
+    std::map<CUevent, std::unique_ptr<Event>> events;
+    std::map<std::uintptr_t, Region> regions;
+    std::map<std::uintptr_t, std::size_t> reservations;
+    std::map<std::uint64_t, std::shared_ptr<void>> pages;
+    std::size_t hostBytes = 0;
+};
+
+Machine& machine();
+ThreadState& thisThread();
+
+/// The current context's device. There must be one.
+Device& current();
+
+/// Ends the process unless the caller has kept to CUDA's rules.
+void require(bool holds, const char* rule);
+
+/// Runs the body of a call that cannot be made to fail.
+CUresult reliably(const std::function<CUresult()>& body);
+
+/// Runs the body of a call, unless it is due to fail or the current device has faulted.
+CUresult call(const std::function<CUresult()>& body);
+
+/// The driver's functions. Each file fills in its own.
+using Driver = Mila::Dnn::Compute::Detail::Driver;
+const Driver& functions();
+void addStreamFunctions(Driver& cu);
+void addMemoryFunctions(Driver& cu);
+
+/// Runs the body of a runtime call, with the thread's device current. A failure becomes the last error.
+cudaError_t runtime(const std::function<CUresult()>& body);
+
+} // namespace Simulated

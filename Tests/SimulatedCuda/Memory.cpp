@@ -1,0 +1,256 @@
+// Simulated memory, and copies.
+#include <Mila/Compute/Pool/Block.hpp>
+#include <SimulatedCuda/Machine.hpp>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace Simulated {
+namespace {
+
+using Mila::Dnn::Compute::Detail::roundUp;
+using Mila::Dnn::Compute::Detail::toAddress;
+using Mila::Dnn::Compute::Detail::toPointer;
+using Kind = Region::Kind;
+
+constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+/// All devices' physical memory. A page's handle is its offset, which is never used again.
+int physicalMemory() {
+    static const int file = [] {
+        const int made = memfd_create("simulated-gpu", MFD_CLOEXEC);
+        require(ftruncate(made, off_t{1} << 60) == 0, "the system has no shared memory");
+        return made;
+    }();
+    return file;
+}
+
+struct Page {
+    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * deviceBytes), bytes(size), device(&owner) { device->used += bytes; }
+    Page(const Page&) = delete;
+    Page& operator=(const Page&) = delete;
+
+    ~Page() {
+        device->used -= bytes;
+        fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(bytes));
+    }
+
+    std::uint64_t offset;
+    std::size_t bytes;
+    Device* device;
+};
+
+std::uintptr_t mapAligned(std::size_t bytes, int protection) {
+    bytes = roundUp(bytes, pageBytes);
+    void* raw = mmap(nullptr, bytes + pageBytes, protection, anonymous, -1, 0);
+    require(raw != MAP_FAILED, "the system has no address space left");
+    const std::uintptr_t start = roundUp(toAddress(raw), pageBytes);
+    munmap(raw, start - toAddress(raw));
+    munmap(toPointer(start + bytes), toAddress(raw) + pageBytes - start);
+    return start;
+}
+
+template <class Out> CUresult allocate(Out* out, std::size_t bytes, Kind kind) {
+    return call([=] {
+        if (const CUresult result = machine().forbiddenInCapture(); result != CUDA_SUCCESS) {
+            return result;
+        }
+        if (kind == Kind::device && current().used + bytes > deviceBytes) {
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        }
+        (kind == Kind::device ? current().used : machine().hostBytes) += bytes;
+        const std::uintptr_t address = mapAligned(bytes, PROT_READ | PROT_WRITE);
+        machine().regions.emplace(address, Region{kind, bytes, current().ordinal, {}, nullptr});
+        *out = std::bit_cast<Out>(address);
+        return CUDA_SUCCESS;
+    });
+}
+
+/// These frees wait for the device.
+CUresult release(std::uintptr_t address) {
+    return call([=] {
+        require(machine().regions.contains(address), "memory was freed that is not allocated");
+        const CUresult result = machine().reach(machine().allWork(current().ordinal), current().ordinal);
+        return result == CUDA_SUCCESS ? (machine().releaseRegion(address), result) : result;
+    });
+}
+
+CUresult mapPage(CUdeviceptr address, std::size_t bytes, CUmemGenericAllocationHandle handle) {
+    const auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
+    const auto range = std::prev(machine().reservations.upper_bound(address));
+    require(bytes == page.bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second, "a page must be mapped whole, within a reservation");
+    const auto next = machine().regions.lower_bound(address);
+    require(machine().regionOf(address) == nullptr && (next == machine().regions.end() || next->first >= address + bytes), "two mappings overlap");
+    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physicalMemory(), static_cast<off_t>(page.offset)) != MAP_FAILED, "the system has no mappings left");
+    machine().regions.emplace(address, Region{Kind::mapped, bytes, page.device->ordinal, {}, machine().pages[handle]});
+    return CUDA_SUCCESS;
+}
+
+struct Rows {
+    std::uintptr_t address;
+    std::size_t pitch = 0;
+};
+
+CUresult copyRows(Rows to, Rows from, std::size_t width, std::size_t height, CUstream stream, bool peers) {
+    return call([=] {
+        const Region* source = machine().regionOf(from.address);
+        const Region* target = machine().regionOf(to.address);
+        for (const auto& [rows, region] : {std::pair{from, source}, {to, target}}) {
+            const bool crosses = region != nullptr && region->kind != Kind::mapped && machine().regionOf(rows.address, (height - 1) * rows.pitch + width) == nullptr;
+            if (crosses || (height > 1 && rows.pitch < width)) {
+                return CUDA_ERROR_INVALID_VALUE;
+            }
+        }
+        require(peers || source == nullptr || target == nullptr || source->kind != Kind::mapped || target->kind != Kind::mapped || source->device == target->device,
+                "a copy between two devices' virtual memory must name their contexts");
+        const auto* start = static_cast<const std::byte*>(toPointer(from.address));
+        const auto staged = source != nullptr ? nullptr : std::make_shared<std::vector<std::byte>>(start, start + (height - 1) * from.pitch + width);
+        return machine().enqueue(stream, {[=] {
+            for (std::size_t row = 0; row < height; ++row) {
+                std::memcpy(toPointer(to.address + row * to.pitch), (staged ? staged->data() : start) + row * from.pitch, width);
+            }
+        }, {}, nullptr});
+    });
+}
+
+template <class Word> CUresult set(CUdeviceptr address, Word value, std::size_t count, CUstream stream) {
+    return call([=] { return machine().enqueue(stream, {[=] { std::fill_n(static_cast<Word*>(toPointer(address)), count, value); }, {}, nullptr}); });
+}
+
+CUresult hint(CUdeviceptr address, std::size_t bytes) {
+    return call([=] {
+        const Region* region = machine().regionOf(address, bytes);
+        ++machine().hints;
+        return region != nullptr && region->kind == Kind::managed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    });
+}
+
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a list of small functions.
+void addVirtualMemory(Driver& cu) {
+    cu.MemGetAllocationGranularity = [](std::size_t* out, const CUmemAllocationProp* /*kind*/, CUmemAllocationGranularity_flags /*flags*/) {
+        return call([=] { return *out = pageBytes, machine().virtualMemory ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED; });
+    };
+    cu.MemAddressReserve = [](CUdeviceptr* out, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*wanted*/, unsigned long long /*flags*/) {
+        return call([=] { return machine().reservations[*out = mapAligned(bytes, PROT_NONE)] = bytes, CUDA_SUCCESS; });
+    };
+    cu.MemAddressFree = [](CUdeviceptr address, std::size_t bytes) {
+        return call([=] {
+            require(machine().reservations.at(address) == bytes, "a reservation must be freed whole");
+            if (machine().regions.lower_bound(address) != machine().regions.lower_bound(address + bytes)) {
+                return CUDA_ERROR_INVALID_VALUE;
+            }
+            munmap(toPointer(address), bytes);
+            return machine().reservations.erase(address), CUDA_SUCCESS;
+        });
+    };
+    cu.MemCreate = [](CUmemGenericAllocationHandle* out, std::size_t bytes, const CUmemAllocationProp* kind, unsigned long long /*flags*/) {
+        return call([=] {
+            Device& device = machine().devices.at(static_cast<std::size_t>(kind->location.id));
+            require(bytes != 0 && bytes % pageBytes == 0, "a page must be a multiple of the granularity");
+            if (device.used + bytes > deviceBytes) {
+                return CUDA_ERROR_OUT_OF_MEMORY;
+            }
+            const auto page = std::make_shared<Page>(bytes, device);
+            return machine().pages[*out = page->offset] = page, CUDA_SUCCESS;
+        });
+    };
+    cu.MemRelease = [](CUmemGenericAllocationHandle page) { return call([=] { return require(machine().pages.erase(page) == 1, "a page was released twice"), CUDA_SUCCESS; }); };
+    cu.MemMap = [](CUdeviceptr address, std::size_t bytes, std::size_t /*offset*/, CUmemGenericAllocationHandle page, unsigned long long /*flags*/) {
+        return call([=] { return mapPage(address, bytes, page); });
+    };
+    cu.MemSetAccess = [](CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* readers, std::size_t count) {
+        return call([=] {
+            std::for_each_n(readers, count, [=](const auto& reader) { machine().regions.at(address).readers.insert(reader.location.id); });
+            return mprotect(toPointer(address), bytes, PROT_READ | PROT_WRITE), CUDA_SUCCESS;
+        });
+    };
+    cu.MemUnmap = [](CUdeviceptr address, std::size_t bytes) {
+        return call([=] {
+            require(machine().regions.at(address).bytes == bytes, "a page must be unmapped whole");
+            require(mmap(toPointer(address), bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED, "the system has no mappings left");
+            return machine().regions.erase(address), CUDA_SUCCESS;
+        });
+    };
+}
+
+void addCopies(Driver& cu) {
+    cu.MemcpyAsync = [](CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) { return copyRows({to}, {from}, bytes, 1, stream, false); };
+    cu.MemcpyPeerAsync = [](CUdeviceptr to, CUcontext /*toContext*/, CUdeviceptr from, CUcontext /*fromContext*/, std::size_t bytes, CUstream stream) { return copyRows({to}, {from}, bytes, 1, stream, true); };
+    cu.Memcpy2DAsync = [](const CUDA_MEMCPY2D* copy, CUstream stream) { return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes, copy->Height, stream, false); };
+    cu.Memcpy3DPeerAsync = [](const CUDA_MEMCPY3D_PEER* copy, CUstream stream) { return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes, copy->Height, stream, true); };
+    cu.MemsetD8Async = set<unsigned char>;
+    cu.MemsetD16Async = set<unsigned short>;
+    cu.MemsetD32Async = set<unsigned>;
+    cu.MemPrefetchAsync = [](CUdeviceptr address, std::size_t bytes, CUmemLocation /*to*/, unsigned /*flags*/, CUstream /*stream*/) { return hint(address, bytes); };
+    cu.MemAdvise = [](CUdeviceptr address, std::size_t bytes, CUmem_advise /*advice*/, CUmemLocation /*where*/) { return hint(address, bytes); };
+}
+
+} // namespace
+
+Region* Machine::regionOf(std::uintptr_t address, std::size_t bytes) {
+    auto at = regions.upper_bound(address);
+    return at != regions.begin() && (--at, address + bytes <= at->first + at->second.bytes) ? &at->second : nullptr;
+}
+
+void Machine::releaseRegion(std::uintptr_t address) {
+    const Region region = regions.extract(address).mapped();
+    (region.kind == Kind::device ? devices.at(static_cast<std::size_t>(region.device)).used : hostBytes) -= region.bytes;
+    if (region.kind != Kind::registered) {
+        munmap(toPointer(address), roundUp(region.bytes, pageBytes));
+    }
+}
+
+Machine::Holdings Machine::holdings() {
+    const std::scoped_lock lock(mutex);
+    return {devices[0].used + devices[1].used + hostBytes, regions.size() + reservations.size() + pages.size()};
+}
+
+int Machine::deviceOf(const void* pointer) {
+    const std::scoped_lock lock(mutex);
+    const Region* region = regionOf(toAddress(pointer));
+    return region != nullptr ? region->device : -1;
+}
+
+bool Machine::reachable(const void* pointer, int device) {
+    const std::scoped_lock lock(mutex);
+    const Region* region = regionOf(toAddress(pointer));
+    if (region == nullptr || region->kind == Kind::mapped) {
+        return region != nullptr && region->readers.contains(device);
+    }
+    return region->kind != Kind::device || region->device == device || devices.at(static_cast<std::size_t>(region->device)).peers.contains(device);
+}
+
+void addMemoryFunctions(Driver& cu) {
+    addVirtualMemory(cu);
+    addCopies(cu);
+    cu.MemAlloc = [](CUdeviceptr* out, std::size_t bytes) { return allocate(out, bytes, Kind::device); };
+    cu.MemAllocManaged = [](CUdeviceptr* out, std::size_t bytes, unsigned /*flags*/) {
+        require(machine().concurrentManagedAccess, "the host will fault on this managed memory while any kernel runs");
+        return allocate(out, bytes, Kind::managed);
+    };
+    cu.MemHostAlloc = [](void** out, std::size_t bytes, unsigned /*flags*/) { return allocate(out, bytes, Kind::hostAllocated); };
+    cu.MemFree = [](CUdeviceptr address) { return release(address); };
+    cu.MemFreeHost = cu.MemHostUnregister = [](void* start) { return release(toAddress(start)); };
+    cu.MemHostRegister = [](void* start, std::size_t bytes, unsigned /*flags*/) {
+        return call([=] {
+            if (const CUresult result = machine().hostRegister ? machine().forbiddenInCapture() : CUDA_ERROR_NOT_SUPPORTED; result != CUDA_SUCCESS) {
+                return result;
+            }
+            machine().hostBytes += bytes;
+            return machine().regions.emplace(toAddress(start), Region{Kind::registered, bytes, current().ordinal, {}, nullptr}), CUDA_SUCCESS;
+        });
+    };
+    cu.MemGetInfo = [](std::size_t* free, std::size_t* total) { return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; }); };
+    cu.PointerGetAttribute = [](void* out, CUpointer_attribute /*the ordinal*/, CUdeviceptr address) {
+        return call([=] {
+            const Region* region = machine().regionOf(address);
+            return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+        });
+    };
+}
+
+} // namespace Simulated

@@ -1,0 +1,125 @@
+// The calls of the CUDA runtime that the library and the tests make.
+#include <SimulatedCuda/Machine.hpp>
+
+#include <cstring>
+#include <numeric>
+
+using namespace Simulated;
+
+namespace {
+
+cudaError_t note(CUresult result) { return result == CUDA_SUCCESS ? cudaSuccess : thisThread().lastError = static_cast<cudaError_t>(result); }
+
+cudaError_t runtimeCall(const std::function<CUresult()>& body) { return runtime([&] { return call(body); }); }
+
+} // namespace
+
+cudaError_t Simulated::runtime(const std::function<CUresult()>& body) {
+    reliably([] {
+        auto& contexts = thisThread().contexts;
+        Device& device = machine().activate(contexts.empty() ? 0 : contexts.back()->ordinal);
+        device.retained += 1; // The runtime never lets go.
+        contexts.resize(std::max<std::size_t>(contexts.size(), 1), &device);
+        return CUDA_SUCCESS;
+    });
+    return note(body());
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+cudaError_t cudaDriverGetVersion(int* out) { return *out = machine().driverVersion, cudaSuccess; }
+cudaError_t cudaRuntimeGetVersion(int* out) { return *out = machine().runtimeVersion, cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "a simulated error"; }
+cudaError_t cudaGetLastError() { return std::exchange(thisThread().lastError, cudaSuccess); }
+cudaError_t cudaGetDevice(int* out) { return *out = thisThread().contexts.empty() ? 0 : thisThread().contexts.back()->ordinal, cudaSuccess; }
+
+cudaError_t cudaGetDeviceCount(int* out) {
+    return note(reliably([=] { return (*out = machine().deviceCount) != 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }));
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* wanted, void** out, unsigned /*version*/, unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* /*status*/) {
+#define ADD(name, version) {"cu" #name, reinterpret_cast<void*>(functions().name)},
+    *out = std::map<std::string, void*>{MILA_COMPUTE_DRIVER_FUNCTIONS(ADD)}.at(wanted);
+#undef ADD
+    return cudaSuccess;
+}
+
+// Every word differs, so a field that is read from the wrong place shows.
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int device) {
+    std::array<int, sizeof(cudaDeviceProp) / sizeof(int)> words{};
+    std::iota(words.begin(), words.end(), 1 + device);
+    *out = std::bit_cast<cudaDeviceProp>(words);
+    std::snprintf(out->name, sizeof out->name, "Simulated GPU %d", device);
+    out->totalGlobalMem = deviceBytes;
+    out->concurrentManagedAccess = int{machine().concurrentManagedAccess};
+    out->hostRegisterSupported = int{machine().hostRegister};
+    out->pageableMemoryAccessUsesHostPageTables = 0;
+    return note(reliably([] { return CUDA_SUCCESS; }));
+}
+
+cudaError_t cudaDeviceGetAttribute(int* out, cudaDeviceAttr attribute, int device) {
+    return note(functions().DeviceGetAttribute(out, std::bit_cast<CUdevice_attribute>(attribute), device));
+}
+
+cudaError_t cudaSetDevice(int device) {
+    reliably([=] { return thisThread().contexts = {&machine().activate(device)}, CUDA_SUCCESS; });
+    return runtime([] { return CUDA_SUCCESS; });
+}
+
+cudaError_t cudaDeviceSynchronize() { return runtimeCall([] { return machine().reach(machine().allWork(current().ordinal), current().ordinal); }); }
+cudaError_t cudaDeviceReset() { return runtimeCall([] { return machine().destroyContext(current()), CUDA_SUCCESS; }); }
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) { return runtime([=] { return functions().MemGetInfo(free, total); }); }
+cudaError_t cudaMalloc(void** out, std::size_t bytes) { return runtime([=] { return functions().MemAlloc(reinterpret_cast<CUdeviceptr*>(out), bytes); }); }
+cudaError_t cudaFree(void* block) { return runtime([=] { return functions().MemFree(reinterpret_cast<CUdeviceptr>(block)); }); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned flags) { return runtime([=] { return functions().StreamCreateWithPriority(out, flags, 0); }); }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return runtime([=] { return functions().StreamDestroy(stream); }); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return runtime([=] { return functions().StreamSynchronize(stream); }); }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+    return runtimeCall([=] {
+        Graph& graph = *(machine().queueOf(stream)->capture = std::make_shared<Graph>());
+        graph.id = machine().nextId++;
+        graph.mode = mode;
+        return CUDA_SUCCESS;
+    });
+}
+
+// A handle on a graph is a shared pointer. Launches hold one too, until they have run.
+using GraphHandle = std::shared_ptr<Graph>;
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* out) {
+    return runtime([=] {
+        return reliably([=] {
+            const GraphHandle graph = machine().queueOf(stream)->capture;
+            for (const auto& queue : machine().queues) {
+                queue->capture = queue->capture != graph ? queue->capture : nullptr;
+            }
+            for (const auto& [handle, event] : machine().events) {
+                event->capture = event->capture != graph ? event->capture : nullptr;
+            }
+            *out = graph->spoiled ? nullptr : reinterpret_cast<cudaGraph_t>(new GraphHandle(graph));
+            return graph->spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+        });
+    });
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long /*flags*/) {
+    return *out = reinterpret_cast<cudaGraphExec_t>(new GraphHandle(*reinterpret_cast<GraphHandle*>(graph))), cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return note(reliably([=] { return delete reinterpret_cast<GraphHandle*>(graph), CUDA_SUCCESS; })); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph)); }
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
+    return runtime([=] {
+        const auto runNodes = [graph = *reinterpret_cast<GraphHandle*>(handle)] {
+            for (const auto& node : graph->nodes) {
+                node();
+            }
+        };
+        return reliably([&] { return machine().enqueue(stream, {runNodes, {}, nullptr}); });
+    });
+}
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,18 @@
+# The library has no kernels. The demo, the GPU tests and the benchmarks do, and need nvcc.
+set(MilaCompute_HAS_KERNELS OFF)
+if(MilaCompute_HAS_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+    set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_COMPILER AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 75) # With PTX, which later GPUs compile as they load it.
+  endif()
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_STANDARD 20)
+    enable_language(CUDA)
+    set(MilaCompute_HAS_KERNELS ON)
+  endif()
+endif()
