@@ -20,7 +20,7 @@ target_include_directories(MilaComputeCore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURR
 target_link_libraries(MilaComputeCore PUBLIC Threads::Threads
                       PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # The pools hold pointers to the code of the object that made them, so none may be unloaded.
-target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-z,nodelete>")
+target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-znodelete>")
 
 if(MilaCompute_HAS_CUDA)
   target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -30,8 +30,8 @@ if(MilaCompute_HAS_CUDA)
                cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture)
     list(APPEND wraps --wrap=${call} --wrap=${call}_ptsz)
   endforeach()
-  list(JOIN wraps , wraps)
-  target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:${wraps}>")
+  list(TRANSFORM wraps REPLACE ".+" "$<HOST_LINK:LINKER:\\0>")
+  target_link_options(MilaComputeCore INTERFACE ${wraps})
 endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/Target.cmake)

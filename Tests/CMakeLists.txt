@@ -1,0 +1,94 @@
+set(INSTALL_GTEST OFF)
+mila_compute_need(GTest google/googletest v1.17.0 CONFIG)
+include(GoogleTest)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+file(COPY Data DESTINATION ${PROJECT_BINARY_DIR}/bin)
+include_directories(.)
+
+# Each file whose name starts with Cuda is linked twice: with the simulation, and with the real runtime.
+file(GLOB hostSources CONFIGURE_DEPENDS */*Test.cpp Faults/*Faults.cpp Faults/*Stress.cpp)
+set(cudaSources ${hostSources})
+list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
+list(FILTER cudaSources INCLUDE REGEX "/Cuda[^/]*$")
+
+function(mila_compute_add_tests target prefix)
+  target_link_libraries(${target} PRIVATE MilaComputeTool GTest::gmock_main ${CMAKE_DL_LIBS})
+  set(common TEST_PREFIX ${prefix}. NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+  if(prefix STREQUAL gpu)
+    list(APPEND common RESOURCE_LOCK gpu)
+  endif()
+  gtest_discover_tests(${target} TEST_FILTER "*Faults.*-*.DISABLED_*" ${common} LABELS faults)
+  gtest_discover_tests(${target} TEST_FILTER "-*Faults.*" ${common})
+endfunction()
+
+add_executable(tests-host ${hostSources})
+target_link_libraries(tests-host PRIVATE Mila::Compute)
+mila_compute_add_tests(tests-host host)
+
+if(MilaCompute_HAS_CUDA)
+  file(GLOB simulation CONFIGURE_DEPENDS SimulatedCuda/*.cpp)
+  add_library(SimulatedCuda OBJECT ${simulation})
+  target_include_directories(SimulatedCuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(SimulatedCuda PUBLIC MilaComputeCore)
+
+  add_library(CudaTests OBJECT ${cudaSources})
+  target_include_directories(CudaTests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock)
+
+  function(mila_compute_add_cuda_tests kind runtime)
+    add_library(plugin-${kind} MODULE Faults/Plugin.cpp)
+    target_link_libraries(plugin-${kind} PRIVATE MilaComputeCore ${ARGN})
+    target_link_options(plugin-${kind} PRIVATE LINKER:--exclude-libs,ALL)
+    set_target_properties(plugin-${kind} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
+
+    add_executable(tests-${kind})
+    target_link_libraries(tests-${kind} PRIVATE CudaTests ${runtime})
+    add_dependencies(tests-${kind} plugin-${kind})
+    mila_compute_add_tests(tests-${kind} ${kind})
+  endfunction()
+
+  mila_compute_add_cuda_tests(simulated SimulatedCuda)
+  target_link_options(tests-simulated PRIVATE LINKER:--export-dynamic-symbol=cuda*) # For its plug-in.
+  if(MilaCompute_HAS_KERNELS)
+    mila_compute_add_cuda_tests(gpu Mila::Compute Mila::Compute)
+    file(GLOB kernels CONFIGURE_DEPENDS Support/*.cu */*Test.cu)
+    target_sources(tests-gpu PRIVATE ${kernels})
+  endif()
+endif()
+
+if(MilaCompute_HAS_MODULES)
+  file(GLOB importers CONFIGURE_DEPENDS Modules/*.cpp)
+  if(NOT MilaCompute_HAS_CUDA)
+    list(FILTER importers EXCLUDE REGEX CudaDeviceMemory)
+  endif()
+  foreach(source ${importers})
+    cmake_path(GET source STEM module)
+    add_executable(import-${module} ${source})
+    target_link_libraries(import-${module} PRIVATE MilaComputeModules $<TARGET_NAME_IF_EXISTS:SimulatedCuda>)
+    set_target_properties(import-${module} PROPERTIES CXX_SCAN_FOR_MODULES ON)
+    add_test(NAME import.${module} COMMAND import-${module})
+  endforeach()
+endif()
+
+function(mila_compute_expect_error case message)
+  set(command ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/Src -D${case}
+              ${CMAKE_CURRENT_SOURCE_DIR}/Traits/Rejected.cpp)
+  add_test(NAME rejected.${case} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" "-DMESSAGE=${message}"
+           -P ${CMAKE_CURRENT_SOURCE_DIR}/Traits/ExpectOneError.cmake)
+endfunction()
+add_library(AcceptedWithNoCase OBJECT Traits/Rejected.cpp)
+target_link_libraries(AcceptedWithNoCase PRIVATE MilaComputeCore)
+mila_compute_expect_error(NO_TRAITS "not a memory resource")
+mila_compute_expect_error(MISSING_TRAIT "A trait is missing")
+mila_compute_expect_error(CONTRADICTION "Contradictory traits")
+mila_compute_expect_error(HOST_ELEMENT "The host cannot access")
+mila_compute_expect_error(HOST_CONTAINER "The host cannot access")
+
+add_test(NAME command COMMAND ${CMAKE_COMMAND} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
+         -P ${CMAKE_CURRENT_SOURCE_DIR}/Tool/CommandTest.cmake)
+
+if(MILA_COMPUTE_BENCHMARKS)
+  add_subdirectory(Benchmarks)
+endif()

@@ -1,0 +1,141 @@
+// Eight threads on sixteen streams. A kernel fills every block, and another checks it before the free.
+#include <Support/Cuda.hpp>
+
+#include <future>
+#include <list>
+
+namespace {
+
+struct Block {
+    const CudaResource* resource;
+    void* pointer;
+    std::size_t bytes;
+    std::uint64_t seed;
+};
+
+/// Blocks on their way to another thread, each with the event after its write.
+struct Mailbox {
+    std::mutex mutex;
+    std::list<std::pair<Block, Event>> blocks;
+};
+
+class Worker {
+public:
+    Worker(unsigned seed, Mailbox& mailbox) : random_(seed), mailbox_(&mailbox) {}
+
+    /// An operation is an allocation or a free.
+    void run(std::size_t operations) {
+        while (operations_ < operations) {
+            const std::size_t side = random_() % 2;
+            const std::uint64_t choice = random_() % 4000;
+            if (choice == 0) {
+                trimAll();
+            } else if (choice < 6) {
+                capture(side);
+            } else if (choice < 30 && !graphs_.empty()) {
+                graphs_.front().launch(owned_.get());
+            } else if (choice < 200 && !live_[side].empty()) {
+                send(side);
+            } else if (choice < 400) {
+                receive(side);
+            } else if (random_() % 48 < live_[side].size()) {
+                retire(take(side), side);
+            } else {
+                live_[side].push_back(make(side));
+            }
+        }
+        for (const std::size_t side : {0U, 1U}) {
+            std::ranges::for_each(live_[side], [&](const Block& block) { retire(block, side); });
+        }
+    }
+
+    bool receive(std::size_t side) {
+        std::list<std::pair<Block, Event>> mail;
+        if (const std::scoped_lock lock(mailbox_->mutex); !mailbox_->blocks.empty()) {
+            mail.splice(mail.end(), mailbox_->blocks, mailbox_->blocks.begin());
+        }
+        for (const auto& [block, written] : mail) {
+            (side == 0 ? owned_ : adopted_).wait(written);
+            retire(block, side);
+        }
+        return !mail.empty();
+    }
+
+private:
+    Block make(std::size_t side) {
+        const std::uint64_t kind = random_() % 16;
+        const CudaResource* resource = kind == 0 ? static_cast<const CudaResource*>(&pinned_) : &device_;
+        const std::size_t bytes = randomSize(random_, kind == 1 ? 16 * mebi : 256 * kibi);
+        const Block block{resource, resource->allocateAsync(bytes, kind == 2 ? StreamRef() : streams_[side]), bytes, random_()};
+        Gpu::write(block.pointer, bytes, block.seed, streams_[side].get());
+        ++operations_;
+        return block;
+    }
+
+    void retire(const Block& block, std::size_t side) {
+        Gpu::check(block.pointer, block.bytes, block.seed, streams_[side].get());
+        block.resource->deallocateAsync(block.pointer, block.bytes, random_() % 16 == 0 ? StreamRef() : streams_[side]);
+        ++operations_;
+    }
+
+    Block take(std::size_t side) {
+        std::swap(live_[side][random_() % live_[side].size()], live_[side].back());
+        const Block block = live_[side].back();
+        live_[side].pop_back();
+        return block;
+    }
+
+    void send(std::size_t side) {
+        Event written;
+        written.record(streams_[side]);
+        const std::scoped_lock lock(mailbox_->mutex);
+        mailbox_->blocks.emplace_back(take(side), std::move(written));
+    }
+
+    void capture(std::size_t side) {
+        const auto body = [&] {
+            const Block first = make(side);
+            retire(make(side), side);
+            retire(make(side), side);
+            retire(first, side);
+        };
+        graphs_.emplace_back(streams_[side].get(), body, cudaStreamCaptureModeThreadLocal).launch(owned_.get());
+        if (graphs_.size() > 2) {
+            graphs_.pop_front();
+        }
+    }
+
+    std::mt19937_64 random_;
+    Mailbox* mailbox_;
+    std::size_t operations_ = 0;
+    CudaDeviceMemoryResource device_;
+    CudaPinnedMemoryResource pinned_;
+    Stream owned_;
+    RawStream raw_;
+    Stream adopted_ = Stream::adopt(raw_); // Only to wait on: the pools get the raw handle.
+    std::array<StreamRef, 2> streams_{owned_, raw_};
+    std::array<std::vector<Block>, 2> live_;
+    std::list<Graph> graphs_;
+};
+
+using StressFaults = GpuTest;
+
+TEST_F(StressFaults, NoByteIsWrongAndAllMemoryGoesBack) {
+    const char* asked = std::getenv("MILA_STRESS_OPERATIONS");
+    const std::size_t operations = asked != nullptr ? std::stoul(asked) : 60'000;
+    Mailbox mailbox;
+    std::list<Worker> workers;
+    std::vector<std::future<void>> running;
+    for (unsigned thread = 0; thread < 8; ++thread) {
+        running.push_back(std::async(std::launch::async, &Worker::run, &workers.emplace_back(thread + 8 * GTEST_FLAG_GET(random_seed), mailbox), operations / 8));
+    }
+    std::ranges::for_each(running, &std::future<void>::get);
+    while (workers.front().receive(0)) {
+    }
+    EXPECT_EQ(Gpu::wrongWords(), 0U);
+    EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBytes, 0U);
+    std::printf("%zu operations; device memory peaked at %zu bytes live and %zu held\n", operations, CudaDeviceMemoryResource().statistics().peakLiveBytes,
+                CudaDeviceMemoryResource().statistics().peakHeldBytes);
+}
+
+} // namespace

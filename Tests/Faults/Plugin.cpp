@@ -1,0 +1,9 @@
+// A shared object with its own hidden copy of the library.
+#include <Mila/Compute/Resources/CpuMemoryResource.hpp>
+#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+
+using namespace Mila::Dnn::Compute;
+
+extern "C" [[gnu::visibility("default")]] void* allocateInPlugin(bool onDevice, std::size_t bytes) {
+    return onDevice ? CudaDeviceMemoryResource().allocate(bytes) : CpuMemoryResource().allocate(bytes);
+}

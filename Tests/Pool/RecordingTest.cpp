@@ -1,0 +1,78 @@
+#include <Support/Basics.hpp>
+#include <Tool/Input.hpp>
+#include <Tool/Trace.hpp>
+
+#include <csignal>
+#include <sys/wait.h>
+
+namespace {
+
+using namespace Mila::Tool;
+
+TEST(Recording, KeepsSizesBudgetsAndMemories) {
+    const TemporaryFile file;
+    const std::string name = "<b>\"odd\",\nname</b>";
+    TensorBuffer<char, CpuMemoryResource> earlier(5);
+    startRecording(file.path);
+    {
+        earlier = {};
+        const TensorBuffer<char, CpuMemoryResource> plain(100);
+        const TensorBuffer<char, Budget<CpuMemoryResource>> named(200, Budget<CpuMemoryResource>(name, mebi));
+        recordStep();
+        const TensorBuffer<char, DryRunMemoryResource> elsewhere(50);
+    }
+    stopRecording();
+    const TensorBuffer<char, CpuMemoryResource> later(7);
+
+    const Trace trace = readTrace(file.path);
+    ASSERT_EQ(trace.events.size(), 4U);
+    EXPECT_EQ(trace.events[0].bytes, 100U);
+    EXPECT_EQ(trace.events[1].bytes, 200U);
+    EXPECT_EQ(trace.budgets.at(trace.budgetOf[1]), name);
+    EXPECT_EQ(trace.liveAtEnd, 0U);
+    EXPECT_EQ(readTrace(file.path, "dry").events.at(0).bytes, 50U);
+    EXPECT_FALSE(CpuMemoryResource().pool().diverted());
+}
+
+TEST(Recording, ByTheEnvironmentSurvivesACrash) {
+    GTEST_FLAG_SET(death_test_style, "threadsafe");
+    const TemporaryFile file;
+    const char* inherited = std::getenv("MILA_COMPUTE_TRACE"); // The child runs this test from its start.
+    const ScopedVariable variable("MILA_COMPUTE_TRACE", inherited != nullptr ? inherited : file.path.c_str());
+    const auto crash = [&] {
+        std::remove(file.path.c_str());
+        const TensorBuffer<char, CpuMemoryResource> buffer(12345);
+        std::raise(SIGKILL);
+    };
+    EXPECT_EXIT(crash(), testing::KilledBySignal(SIGKILL), "");
+    EXPECT_EQ(readTrace(file.path).events.at(0).bytes, 12345U);
+}
+
+TEST(Recording, LeavesOutAForkedChild) {
+    const TemporaryFile file;
+    startRecording(file.path);
+    const TensorBuffer<char, CpuMemoryResource> parents(1);
+    if (fork() == 0) {
+        const TensorBuffer<char, CpuMemoryResource> childs(2);
+        _exit(0);
+    }
+    wait(nullptr);
+    stopRecording();
+    EXPECT_EQ(readTrace(file.path).allocations(), 1U);
+}
+
+TEST(Recording, DoesNotEmptyAFileThatAnotherIsWriting) {
+    const TemporaryFile file;
+    const auto others = Detail::System::File::toWrite(file.path);
+    others.append("theirs");
+    startRecording(file.path);
+    stopRecording();
+    EXPECT_EQ(readFile(file.path, mebi), "theirs");
+    EXPECT_TRUE(std::filesystem::remove(file.path + "." + std::to_string(getpid())));
+}
+
+TEST(Recording, NamesAFileThatCannotBeWritten) {
+    EXPECT_THAT([] { startRecording("/no/such/folder/trace"); }, ThrowsMessage<std::system_error>(HasSubstr("/no/such/folder/trace")));
+}
+
+} // namespace

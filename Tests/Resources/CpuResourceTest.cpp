@@ -1,0 +1,66 @@
+#include <Resources/ResourceSuite.hpp>
+
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu, EveryResource, Backend<CpuMemoryResource>, );
+
+namespace {
+
+TEST(CpuResource, ServesTheDestructorsOfThreadLocals) {
+    std::jthread([] {
+        thread_local std::vector<int, TensorAllocator<int, CpuMemoryResource>> madeFirst;
+        madeFirst.resize(1000);
+    }).join();
+    EXPECT_EQ(CpuMemoryResource().statistics().liveBytes, 0U);
+}
+
+TEST(CpuResource, PassesTheMemoryOfEndedThreadsToNewOnes) {
+    const CpuMemoryResource resource;
+    resource.trim();
+    for (int thread = 0; thread < 50; ++thread) {
+        std::jthread([&] { resource.deallocate(resource.allocate(4 * mebi), 4 * mebi); }).join();
+    }
+    EXPECT_EQ(resource.statistics().heldBytes, 4 * mebi);
+}
+
+TEST(Budget, HasAHardLimitAndItsOwnStatistics) {
+    const Budget weights("weights", 1000, CpuMemoryResource());
+    using Buffer = TensorBuffer<char, Budget<CpuMemoryResource>>;
+    {
+        const Buffer first(600, weights);
+        EXPECT_THAT([&] { return Buffer(401, weights); }, ThrowsMessage<OutOfMemory>(AllOf(HasSubstr("\"weights\""), HasSubstr("live 600"))));
+        const Buffer second(400, weights);
+    }
+    EXPECT_EQ(weights.statistics().liveBytes, 0U);
+    EXPECT_EQ(weights.statistics().peakLiveBytes, 1000U);
+    EXPECT_EQ(weights.statistics().allocations, 2U);
+}
+
+TEST(Budget, ChargesAGrowingBufferAsItGrows) {
+    const Budget cache("cache", 5 * mebi, CpuMemoryResource());
+    GrowingBuffer<char, Budget<CpuMemoryResource>> buffer(gibi, cache);
+    buffer.resize(5 * mebi);
+    EXPECT_THROW(buffer.resize(5 * mebi + 1), OutOfMemory);
+    EXPECT_EQ(cache.statistics().liveBytes, 5 * mebi);
+}
+
+TEST(Budget, IsRefundedWhenTheResourceRefuses) {
+    const DryRunMemoryResource resource;
+    resource.setLimit(2 * mebi);
+    const Budget budget("large", gibi, resource);
+    EXPECT_THROW(static_cast<void>(budget.allocateAsync(4 * mebi, {})), OutOfMemory);
+    EXPECT_EQ(budget.statistics().liveBytes, 0U);
+}
+
+TEST(DryRunResource, GivesTheFootprintOfModelCodeWithoutTouchingMemory) {
+    const DryRunMemoryResource resource;
+    TensorBuffer<Half, DryRunMemoryResource, 2> weights({40 * kibi, mebi}, resource);
+    {
+        Scratch scratch(resource);
+        const auto part = scratch.take<Half>(kibi, mebi);
+        copy(weights.view().slice(0, 0, kibi), part);
+        fill(part, {});
+    }
+    EXPECT_EQ(resource.statistics().peakHeldBytes, 82 * gibi);
+    EXPECT_EQ(resource.statistics().liveBytes, 80 * gibi);
+}
+
+} // namespace

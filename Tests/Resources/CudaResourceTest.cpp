@@ -1,0 +1,122 @@
+#include <Resources/ResourceSuite.hpp>
+#include <Support/Cuda.hpp>
+
+using CudaBackends = testing::Types<Backend<CudaDeviceMemoryResource, GpuTest>, Backend<CudaPinnedMemoryResource, GpuTest>, Backend<CudaManagedMemoryResource, GpuTest>>;
+INSTANTIATE_TYPED_TEST_SUITE_P(Cuda, EveryResource, CudaBackends, );
+
+namespace {
+
+/// A user's plain `cudaMalloc` back end, which notes the device that was current.
+struct MallocResource {
+    void* allocate(std::size_t bytes, std::size_t /*alignment*/) {
+        void* block = nullptr;
+        EXPECT_CUDA(cudaGetDevice(&seen));
+        EXPECT_CUDA(cudaMalloc(&block, bytes));
+        return block;
+    }
+
+    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*alignment*/) { EXPECT_CUDA(cudaFree(block)); }
+    [[nodiscard]] int device() const { return ordinal; }
+
+    int ordinal = 0;
+    int seen = -1;
+};
+
+} // namespace
+
+template <> struct Mila::Dnn::Compute::MemoryResourceTraits<MallocResource> : MemoryResourceTraits<CudaDeviceMemoryResource> {};
+
+namespace {
+
+using DeviceResource = GpuTest;
+using SimulatedResource = SimulationTest;
+
+TEST_F(DeviceResource, ReusesABlockOnItsStreamWithoutWaiting) {
+    const CudaDeviceMemoryResource resource;
+    const Stream stream;
+    void* block = resource.allocateAsync(mebi, stream);
+    Gpu::Gate gate(stream.get());
+    resource.deallocateAsync(block, mebi, stream);
+    EXPECT_EQ(resource.allocateAsync(mebi, stream), block);
+    resource.deallocateAsync(block, mebi, stream);
+    EXPECT_TRUE(gate.open());
+}
+
+TEST_F(DeviceResource, StitchedBlocksHoldTheirData) {
+    const Stream stream;
+    StitchedBlock stitched(stream);
+    EXPECT_EQ(CudaDeviceMemoryResource().statistics().heldBytes, 2 * StitchedBlock::bytes);
+    Gpu::write(stitched.block.data(), StitchedBlock::bytes, 1, stream.get());
+    StitchedBlock::Buffer plain(StitchedBlock::bytes, {}, stream);
+    copy(stitched.block, plain, stream);
+    Gpu::check(stitched.block.data(), StitchedBlock::bytes, 1, stream.get());
+    Gpu::check(plain.data(), StitchedBlock::bytes, 1, stream.get());
+}
+
+TEST_F(DeviceResource, KernelsFindTheirPatternsThroughRandomCalls) {
+    const Stream stream;
+    std::mt19937_64 random(3);
+    std::vector<std::pair<StitchedBlock::Buffer, int>> live;
+    for (int step = 0; step < 1500 || !live.empty(); ++step) {
+        if (step >= 1500 || random() % 60 < live.size()) {
+            std::swap(live[random() % live.size()], live.back());
+            Gpu::check(live.back().first.data(), live.back().first.size(), live.back().second, stream.get());
+            live.pop_back();
+        } else {
+            auto& buffer = live.emplace_back(StitchedBlock::Buffer(randomSize(random, 48 * mebi), {}, stream), step).first;
+            Gpu::write(buffer.data(), buffer.size(), step, stream.get());
+        }
+    }
+    EXPECT_EQ(Gpu::wrongWords(), 0U);
+}
+
+TEST_F(DeviceResource, ThePatternCheckSeesAnOverwrite) {
+    StitchedBlock::Buffer buffer(mebi);
+    Gpu::write(buffer.data(), mebi, 1, nullptr);
+    Gpu::write(buffer.data() + 64, 8, 2, nullptr);
+    Gpu::check(buffer.data(), mebi, 1, nullptr);
+    EXPECT_EQ(Gpu::wrongWords(), 1U);
+}
+
+TEST_F(DeviceResource, EventsOrderOneStreamAfterAnother) {
+    const Stream first;
+    const Stream second;
+    StitchedBlock::Buffer buffer(mebi);
+    Gpu::Gate gate(first.get());
+    Event start(0, true);
+    Event written(0, true);
+    start.record(first);
+    Gpu::write(buffer.data(), mebi, 5, first.get());
+    written.record(first);
+    second.wait(written);
+    Gpu::check(buffer.data(), mebi, 5, second.get());
+    EXPECT_FALSE(written.ready());
+    EXPECT_TRUE(gate.open());
+    second.synchronize();
+    EXPECT_TRUE(written.ready());
+    EXPECT_GT(written.millisecondsSince(start), 0);
+}
+
+TEST_F(SimulatedResource, AWarmPairMakesNoCudaCall) {
+    const RawStream raw;
+    for (const Stream& stream : {Stream(), Stream::adopt(raw), Stream::adopt(cudaStreamLegacy)}) {
+        const TensorAllocator<float, CudaDeviceMemoryResource> allocator(CudaDeviceMemoryResource(), stream);
+        allocator.deallocate(allocator.allocate(mebi), mebi);
+        const std::uint64_t calls = machine().calls;
+        for (std::size_t count = 1; count <= mebi; count *= 2) {
+            allocator.deallocate(allocator.allocate(count), count);
+        }
+        EXPECT_EQ(machine().calls, calls);
+    }
+}
+
+TEST_F(SimulatedResource, TheTraitsBindAUsersBackEndToItsDevice) {
+    MallocResource resource{1};
+    const TensorBuffer<float, MallocResource> buffer(10, resource);
+    int current = -1;
+    EXPECT_CUDA(cudaGetDevice(&current));
+    EXPECT_EQ(resource.seen, 1);
+    EXPECT_EQ(current, 0);
+}
+
+} // namespace
