@@ -24,35 +24,36 @@ function(mila_compute_add_tests target prefix)
 endfunction()
 
 add_executable(tests-host ${hostSources})
-target_link_libraries(tests-host PRIVATE Mila::Compute)
 mila_compute_add_tests(tests-host host)
 
 if(MilaCompute_HAS_CUDA)
   file(GLOB simulation CONFIGURE_DEPENDS SimulatedCuda/*.cpp)
-  add_library(SimulatedCuda OBJECT ${simulation})
-  target_include_directories(SimulatedCuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  add_library(SimulatedCuda OBJECT ${simulation}) # Objects come first, so nothing is taken from the real runtime.
   target_link_libraries(SimulatedCuda PUBLIC MilaComputeCore)
 
   add_library(CudaTests OBJECT ${cudaSources})
-  target_include_directories(CudaTests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock)
 
-  function(mila_compute_add_cuda_tests kind runtime)
+  function(mila_compute_add_cuda_tests kind)
     add_library(plugin-${kind} MODULE Faults/Plugin.cpp)
-    target_link_libraries(plugin-${kind} PRIVATE MilaComputeCore ${ARGN})
     target_link_options(plugin-${kind} PRIVATE LINKER:--exclude-libs,ALL)
     set_target_properties(plugin-${kind} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
 
     add_executable(tests-${kind})
-    target_link_libraries(tests-${kind} PRIVATE CudaTests ${runtime})
+    target_link_libraries(tests-${kind} PRIVATE CudaTests ${ARGN})
     add_dependencies(tests-${kind} plugin-${kind})
     mila_compute_add_tests(tests-${kind} ${kind})
   endfunction()
 
   mila_compute_add_cuda_tests(simulated SimulatedCuda)
-  target_link_options(tests-simulated PRIVATE LINKER:--export-dynamic-symbol=cuda*) # For its plug-in.
+  # Its plug-in takes the library alone, and the runtime from the program.
+  target_link_options(tests-simulated PRIVATE LINKER:--export-dynamic-symbol=cuda*)
+  target_include_directories(plugin-simulated PRIVATE ${PROJECT_SOURCE_DIR}/Src)
+  target_link_libraries(plugin-simulated PRIVATE $<TARGET_FILE:MilaComputeCore> -Wl,-znodelete)
+  add_dependencies(plugin-simulated MilaComputeCore)
   if(MilaCompute_HAS_KERNELS)
-    mila_compute_add_cuda_tests(gpu Mila::Compute Mila::Compute)
+    mila_compute_add_cuda_tests(gpu)
+    target_link_libraries(plugin-gpu PRIVATE MilaComputeCore)
     file(GLOB kernels CONFIGURE_DEPENDS Support/*.cu */*Test.cu)
     target_sources(tests-gpu PRIVATE ${kernels})
   endif()

@@ -24,7 +24,7 @@ endfunction()
 # Makes a static library of the modules in a folder. They are compiled in the consumer's own build,
 # because a module can be imported only with the compiler and the dialect that made it.
 function(mila_compute_add_modules target folder)
-  file(GLOB modules ${folder}/*.ixx)
+  file(GLOB modules CONFIGURE_DEPENDS ${folder}/*.ixx)
   add_library(${target} STATIC)
   target_sources(${target} PUBLIC FILE_SET CXX_MODULES BASE_DIRS ${folder} FILES ${modules})
   target_link_libraries(${target} PUBLIC ${ARGN})

@@ -8,3 +8,8 @@ export import Compute.Pool;
 export namespace Mila::Dnn::Compute {
 using Compute::CpuMemoryResource;
 } // namespace Mila::Dnn::Compute
+
+// Naming a specialisation keeps it in the module.
+export namespace Mila::Dnn::Compute::Detail {
+using CpuSpecialisation = MemoryResourceTraits<CpuMemoryResource>;
+} // namespace Mila::Dnn::Compute::Detail

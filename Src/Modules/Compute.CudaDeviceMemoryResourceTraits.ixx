@@ -16,3 +16,10 @@ using Compute::CudaResource;
 using Compute::Event;
 using Compute::Stream;
 } // namespace Mila::Dnn::Compute
+
+// Naming a specialisation keeps it in the module.
+export namespace Mila::Dnn::Compute::Detail {
+using DeviceSpecialisation = MemoryResourceTraits<CudaDeviceMemoryResource>;
+using ManagedSpecialisation = MemoryResourceTraits<CudaManagedMemoryResource>;
+using PinnedSpecialisation = MemoryResourceTraits<CudaPinnedMemoryResource>;
+} // namespace Mila::Dnn::Compute::Detail

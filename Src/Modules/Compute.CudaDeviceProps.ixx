@@ -3,6 +3,8 @@ module;
 
 export module Compute.CudaDeviceProps;
 
+export import Compute.StandardOperators;
+
 export namespace Mila::Dnn::Compute {
 using Compute::CudaDeviceAttribute;
 using Compute::CudaDeviceProps;

@@ -5,6 +5,7 @@ module;
 export module Compute.Pool;
 
 export import Compute.MemoryResourceTraits;
+export import Compute.StandardOperators;
 
 export namespace Mila::Dnn::Compute {
 using Compute::Address;

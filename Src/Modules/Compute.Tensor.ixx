@@ -37,3 +37,10 @@ using Compute::load;
 using Compute::onHost;
 using Compute::prefetch;
 } // namespace Mila::Dnn::Compute
+
+// Naming a specialisation keeps it in the module.
+export namespace Mila::Dnn::Compute::Detail {
+using BudgetSpecialisation = MemoryResourceTraits<Budget<DryRunMemoryResource>>;
+using DryRunSpecialisation = MemoryResourceTraits<DryRunMemoryResource>;
+using PageableSpecialisation = MemoryResourceTraits<Pageable>;
+} // namespace Mila::Dnn::Compute::Detail

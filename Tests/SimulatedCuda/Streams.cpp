@@ -1,7 +1,6 @@
 // Simulated streams, events and captures.
 #include <SimulatedCuda/Machine.hpp>
 
-#include <algorithm>
 
 namespace Simulated {
 namespace {

@@ -65,66 +65,76 @@ template <class View> void checkWritable(const View& view) {
     static_assert(!std::is_const_v<std::remove_pointer_t<decltype(view.data())>>, "The destination is const");
 }
 
-} // namespace Detail
-
-/// Copies elements between tensors of one shape, in any two kinds of memory. They may overlap.
-///
-/// The copy is ordered on `stream`; with none, it follows all earlier work and has ended on return.
-/// Either buffer may be dropped at once. A pageable source may be changed, and a pageable destination
-/// read, on return.
-template <IsTensor From, IsTensor To> void copy(const From& from, To&& to, const StreamRef& stream = {}) {
+struct Copy {
+template <IsTensor From, IsTensor To> void operator()(const From& from, To&& to, const StreamRef& stream = {}) const {
     const auto& source = from.view();
     const auto& target = to.view();
     using Source = std::remove_cvref_t<decltype(source)>;
     using Target = std::remove_cvref_t<decltype(target)>;
     static_assert(std::same_as<typename Source::value_type, typename Target::value_type>, "A copy does not convert: the element types must be the same");
     static_assert(Source::rank == Target::rank, "A copy needs tensors of one rank: use reshaped");
-    Detail::checkWritable(target);
+    checkWritable(target);
     if (source.shape() != target.shape()) {
         throw std::invalid_argument("a copy needs tensors of one shape");
     }
     if (target.size() == 0) {
         return;
     }
-    const auto plan = Detail::CopyPlan::between(source, target);
+    const auto plan = CopyPlan::between(source, target);
     source.owner().use(stream);
     target.owner().use(stream);
-    std::byte* const in = Detail::startOf(source);
-    std::byte* const out = Detail::startOf(target);
+    std::byte* const in = startOf(source);
+    std::byte* const out = startOf(target);
     if (std::less()(in, out + target.spannedBytes()) && std::less()(out, in + source.spannedBytes())) [[unlikely]] {
-        Detail::transferByTemporary<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+        transferByTemporary<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
     } else {
-        Detail::transfer<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+        transfer<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
     }
 }
+};
 
-/// Sets every element of a tensor. It is ordered as `copy` is.
-template <IsTensor To> void fill(To&& to, typename std::remove_cvref_t<decltype(to.view())>::value_type value, const StreamRef& stream = {}) {
+struct Fill {
+template <IsTensor To> void operator()(To&& to, typename std::remove_cvref_t<decltype(to.view())>::value_type value, const StreamRef& stream = {}) const {
     using T = decltype(value);
     const auto& target = to.view();
     using R = typename std::remove_cvref_t<decltype(target)>::Resource;
-    Detail::checkWritable(target);
+    checkWritable(target);
     if (target.size() == 0) {
         return;
     }
     if constexpr (IsPacked<T>) {
         value.bits = static_cast<std::uint8_t>((value.bits & 0xFU) * 0x11U);
     }
-    const auto plan = Detail::CopyPlan::between(target, target);
+    const auto plan = CopyPlan::between(target, target);
     target.owner().use(stream);
-    std::byte* const out = Detail::startOf(target);
-    if constexpr (Detail::onCuda<R>) {
-        Detail::fillWithCuda({out, Detail::placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
+    std::byte* const out = startOf(target);
+    if constexpr (onCuda<R>) {
+        fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
     } else if constexpr (IsHostMemoryResource<R>) {
-        Detail::CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) { std::fill_n(reinterpret_cast<T*>(out + at), plan.runBytes / sizeof(T), value); });
+        CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) { std::fill_n(reinterpret_cast<T*>(out + at), plan.runBytes / sizeof(T), value); });
     } else {
-        const std::size_t count = std::min(plan.runBytes, Detail::relayBytes + sizeof(T)) / sizeof(T);
+        const std::size_t count = std::min(plan.runBytes, relayBytes + sizeof(T)) / sizeof(T);
         const auto pattern = std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
         std::fill_n(pattern.get(), count, value);
         plan.forEachPiece(count * sizeof(T), [&](std::size_t /*in*/, std::size_t at, std::size_t bytes) {
-            Detail::transfer<Detail::Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {bytes, {}}, stream);
+            transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {bytes, {}}, stream);
         });
     }
 }
+};
+
+} // namespace Detail
+
+// These are objects, so that a tensor of `std::byte` does not bring `std::copy` and `std::fill` into the call.
+
+/// `copy(from, to, stream)` copies elements between tensors of one shape, in any two kinds of memory. They may overlap.
+///
+/// The copy is ordered on `stream`; with none, it follows all earlier work and has ended on return.
+/// Either buffer may be dropped at once. A pageable source may be changed, and a pageable destination
+/// read, on return.
+inline constexpr Detail::Copy copy;
+
+/// `fill(to, value, stream)` sets every element of a tensor. It is ordered as `copy` is.
+inline constexpr Detail::Fill fill;
 
 } // namespace Mila::Dnn::Compute

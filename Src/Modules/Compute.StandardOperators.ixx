@@ -1,0 +1,39 @@
+// The library's templates are instantiated in the importer, and GCC looks their operators up there.
+// With these, an importer needs no standard header that its own code does not.
+module;
+#include <array>
+#include <functional>
+#include <memory>
+#include <memory_resource>
+#include <new>
+#include <optional>
+#include <string>
+#include <typeinfo>
+#include <vector>
+
+export module Compute.StandardOperators;
+
+#if defined(__GLIBCXX__) && !defined(__clang__)
+export using ::operator new;
+
+export namespace std {
+using std::operator==;
+using std::operator<=>;
+using std::operator+;
+using std::operator-;
+using std::initializer_list;
+using std::strong_ordering;
+using std::type_info;
+} // namespace std
+
+export namespace std::pmr {
+using std::pmr::operator==;
+} // namespace std::pmr
+
+export namespace __gnu_cxx {
+using __gnu_cxx::operator==;
+using __gnu_cxx::operator<=>;
+using __gnu_cxx::operator+;
+using __gnu_cxx::operator-;
+} // namespace __gnu_cxx
+#endif
