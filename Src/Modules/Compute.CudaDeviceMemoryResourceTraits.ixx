@@ -15,6 +15,7 @@ using Compute::CudaPinnedMemoryResource;
 using Compute::CudaResource;
 using Compute::Event;
 using Compute::Stream;
+using Compute::announceCapture;
 } // namespace Mila::Dnn::Compute
 
 // Naming a specialisation keeps it in the module.

@@ -2,6 +2,9 @@
 
 #include <future>
 
+// As code that is not linked with the library calls it.
+extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture; // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+
 namespace {
 
 using GraphFaults = GpuTest;
@@ -113,6 +116,15 @@ TEST_F(GraphFaults, Scenario08_AGraphsMemoryStaysItsOwn) {
     expectKept(Device(), raw, raw);
     expectKept(Device(), stream, {});
     expectKept(CudaPinnedMemoryResource(), stream, stream);
+}
+
+TEST_F(GraphFaults, Scenario08_SoDoesThatOfAnAnnouncedCapture) {
+    const Stream stream;
+    useBlock(Device(), stream, stream.get());
+    auto notice = announceCapture();
+    const Graph graph(stream.get(), [&] { useBlock(Device(), stream, stream.get()); }, cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture);
+    notice.reset();
+    expectOwnMemory(graph, Device(), stream);
 }
 
 TEST_F(GraphFaults, Scenario08_SoDoesABlockThatCrossesTheCapturesEdge) {

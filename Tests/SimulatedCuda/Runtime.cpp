@@ -77,12 +77,12 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) { return runtime([=] { return
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return runtime([=] { return functions().StreamSynchronize(stream); }); }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-    return runtimeCall([=] {
+    return runtime([=] { return reliably([=] {
         Graph& graph = *(machine().queueOf(stream)->capture = std::make_shared<Graph>());
         graph.id = machine().nextId++;
         graph.mode = mode;
         return CUDA_SUCCESS;
-    });
+    }); });
 }
 
 // A handle on a graph is a shared pointer. Launches hold one too, until they have run.

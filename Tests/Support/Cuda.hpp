@@ -91,9 +91,9 @@ private:
 /// The graph of what `body` queues on the stream.
 class Graph {
 public:
-    template <class Body> Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal) {
+    template <class Body> Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal, decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
         cudaGraph_t graph = nullptr;
-        EXPECT_CUDA(cudaStreamBeginCapture(stream, mode));
+        EXPECT_CUDA(begin(stream, mode));
         try {
             body();
         } catch (...) {

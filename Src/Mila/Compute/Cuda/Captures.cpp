@@ -38,6 +38,16 @@ void Captures::end(CUstream stream) noexcept {
     }
 }
 
+std::shared_ptr<void> Captures::announce() {
+    const std::unique_lock gate(gate_);
+    ++announced_;
+    ++processWide<Diversions>().count;
+    return {nullptr, [this](void* /*nothing*/) {
+        --announced_;
+        --processWide<Diversions>().count;
+    }};
+}
+
 std::shared_ptr<void> Captures::noteForeign() {
     ++count_;
     return {nullptr, [this](void* /*nothing*/) { --count_; }};

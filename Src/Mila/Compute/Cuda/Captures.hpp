@@ -22,13 +22,19 @@ public:
     [[nodiscard]] std::shared_lock<std::shared_mutex> holdOff() { return std::shared_lock(gate_); }
 
     /// Whether any capture is known to be open. Call it under `holdOff`.
-    [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0; }
+    [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0 || anyAnnounced(); }
 
     /// Runs `begin`, which returns whether it began a capture on `stream`.
     void begin(CUstream stream, const std::function<bool()>& begin);
 
     /// Notes that `stream` is not capturing any more.
     void end(CUstream stream) noexcept;
+
+    /// Notes that a capture may begin unseen, on any stream, while the result lives.
+    [[nodiscard]] std::shared_ptr<void> announce();
+
+    /// Whether that is so. Call it under `holdOff`.
+    [[nodiscard]] bool anyAnnounced() const noexcept { return announced_ > 0; }
 
     /// Counts a capture that someone else began, for as long as the result lives.
     [[nodiscard]] std::shared_ptr<void> noteForeign();
@@ -57,6 +63,7 @@ private:
 
     std::shared_mutex gate_;
     std::atomic<int> count_{0};
+    std::atomic<int> announced_{0};
     std::mutex mutex_;
     std::map<StreamKey, std::thread::id> open_;
     std::map<cuuint64_t, Graph*> graphs_;

@@ -44,7 +44,25 @@ void Detail::synchronize(const StreamRef& stream, int device) {
     }
 }
 
+void Detail::awaitAllWork() noexcept {
+    try {
+        synchronize({}, 0);
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): a faulted device runs nothing more, and its next call says so.
+    }
+}
+
+void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int device) {
+    Event queued(isDefaultStream(first.get()) ? device : Context::of(first.get()).device);
+    queued.record(first);
+    check(ContextScope(Context::primary(device))->StreamWaitEvent(second.get(), queued.get(), 0), "cuStreamWaitEvent");
+}
+
 std::shared_ptr<void> Detail::bindDevice(int device) { return std::make_shared<ContextScope>(Context::primary(device)); }
+
+std::shared_ptr<void> announceCapture() {
+    StreamTimeline::beforeCapture(nullptr);
+    return processWide<Captures>().announce();
+}
 
 Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
     check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING), "cuEventCreate");

@@ -15,10 +15,20 @@ struct Context;
 /// Waits for the stream's work, or for all work if it names none or a stream that is gone.
 void synchronize(const StreamRef& stream, int device);
 
+/// For destructors: waits for all work, if that can be done.
+void awaitAllWork() noexcept;
+
+/// Makes later work on `second` wait for what is queued on `first`. Default streams are those of `device`.
+void orderStreams(const StreamRef& first, const StreamRef& second, int device);
+
 /// Makes the device current until the result is destroyed.
 [[nodiscard]] std::shared_ptr<void> bindDevice(int device);
 
 } // namespace Detail
+
+/// Keep the result for as long as code that does not link `Mila::Compute` may capture, since the pools
+/// cannot see such a capture begin.
+[[nodiscard]] std::shared_ptr<void> announceCapture();
 
 /// An owning CUDA event.
 class Event {

@@ -116,13 +116,16 @@ void StreamTimeline::beforeCapture(CUstream handle) noexcept {
     std::vector<std::shared_ptr<StreamTimeline>> timelines;
     {
         const std::shared_lock lock(streams.mutex);
-        for (auto [entry, last] = streams.attached.equal_range(handle); entry != last; ++entry) {
-            timelines.push_back(entry->second);
+        for (const auto& [known, timeline] : streams.attached) {
+            if (handle == nullptr || known == handle) {
+                timelines.push_back(timeline);
+            }
         }
     }
     for (const auto& timeline : timelines) {
-        if (timeline->context().alive()) {
-            timeline->fence(handle);
+        const auto noNewCapture = processWide<Captures>().holdOff();
+        if (const std::scoped_lock lock(timeline->mutex_); timeline->handle_ != nullptr && timeline->context().alive()) {
+            timeline->record(timeline->handle_, timeline->cut());
         }
     }
 }
@@ -181,7 +184,7 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
         const auto noNewCapture = processWide<Captures>().holdOff();
         const std::scoped_lock lock(mutex_);
         const ContextScope scope(context());
-        if (ticket > fences_.recorded() && handle_ != nullptr) {
+        if (ticket > fences_.recorded() && handle_ != nullptr && !processWide<Captures>().anyAnnounced()) {
             if (const CUresult result = record(handle_, cut()); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
                 check(result, "cuEventRecord");
             }

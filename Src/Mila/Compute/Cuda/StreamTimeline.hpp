@@ -31,7 +31,7 @@ public:
     /// A timeline that keeps the handle, which must stay valid until `detach`.
     static std::shared_ptr<StreamTimeline> attach(CUstream handle, const Context& context);
 
-    /// Fences the stream's timeline, if it has one, so that its free memory can serve a capture.
+    /// Fences the stream's timeline, or for null all that have a handle, so that free memory can serve a capture.
     static void beforeCapture(CUstream handle) noexcept;
 
     /// Makes the work that is queued on `later` from now on wait for the fence.

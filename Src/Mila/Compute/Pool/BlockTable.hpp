@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Block.hpp>
+#include <Mila/Compute/Pool/Counter.hpp>
 
 #include <utility>
 #include <vector>
@@ -11,7 +12,8 @@ namespace Mila::Dnn::Compute::Detail {
 class BlockTable {
 public:
     void insert(Block* block) {
-        if (++count_ > mostBlocks_) [[unlikely]] {
+        count_.add(1);
+        if (count_.get() > mostBlocks_) [[unlikely]] {
             grow();
         }
         link(block);
@@ -28,7 +30,7 @@ public:
 
     void erase(Block** link) noexcept {
         *link = (*link)->next;
-        --count_;
+        count_.subtract(1);
     }
 
     template <class Visitor> void forEach(Visitor visit) const {
@@ -39,7 +41,7 @@ public:
         }
     }
 
-    [[nodiscard]] std::size_t size() const noexcept { return count_; }
+    [[nodiscard]] std::size_t size() const noexcept { return count_.get(); }
     [[nodiscard]] std::size_t bytes() const noexcept { return buckets_.size() * sizeof(void*); }
 
 private:
@@ -64,7 +66,7 @@ private:
 
     std::vector<Block*> buckets_ = std::vector<Block*>(std::size_t{1} << firstBits);
     unsigned shift_ = 64 - firstBits;
-    std::size_t count_ = 0;
+    Counter count_;
     std::size_t mostBlocks_ = buckets_.size() / bucketsPerBlock;
 };
 

@@ -12,18 +12,6 @@ namespace Detail {
 
 struct Range;
 
-/// A number that one thread at a time changes, and any may read.
-class Counter {
-public:
-    [[nodiscard]] std::size_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
-    void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
-    void add(std::size_t value) noexcept { set(get() + value); }
-    void subtract(std::size_t value) noexcept { set(get() - value); }
-
-private:
-    std::atomic<std::size_t> value_{0};
-};
-
 /// One timeline's share of a pool.
 ///
 /// Work on that timeline may use a free block of the arena at once. Anyone else must first see

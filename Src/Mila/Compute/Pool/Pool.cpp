@@ -203,7 +203,8 @@ void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {
 
 MemoryStatistics Pool::statistics() {
     MemoryStatistics result;
-    for (const Lane& lane : lanes_) {
+    for (Lane& lane : lanes_) {
+        result.liveBlocks += lane.arena.live().size();
         result.liveBytes += lane.liveBytes.get();
         result.allocations += lane.allocations.get();
     }

@@ -15,6 +15,7 @@ struct MemoryStatistics {
     std::size_t peakLiveBytes = 0;
     std::size_t heldBytes = 0; ///< Physical memory taken from the system.
     std::size_t peakHeldBytes = 0;
+    std::size_t liveBlocks = 0;
     std::uint64_t allocations = 0;
     std::uint64_t driverCalls = 0; ///< Calls that took, mapped or returned memory.
     std::uint64_t invalidFrees = 0; ///< Frees that were reported and ignored.

@@ -125,7 +125,7 @@ private:
             if constexpr (waitsToFree && requires(R& resource) { resource.synchronize(); }) {
                 get().synchronize();
             } else if constexpr (waitsToFree && Traits::is_cuda_resource) {
-                Detail::synchronize({}, 0);
+                Detail::awaitAllWork();
             }
             return bind();
         } catch (const std::exception&) { // A faulted device runs nothing more, and its next call reports the fault.

@@ -7,10 +7,6 @@
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
-template <class View> std::byte* startOf(const View& view) noexcept {
-    return reinterpret_cast<std::byte*>(const_cast<typename View::value_type*>(view.data()));
-}
-
 /// Stands for any pageable memory.
 struct Pageable;
 

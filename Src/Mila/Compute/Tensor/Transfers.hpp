@@ -34,6 +34,10 @@ template <class R> consteval Place placeOf() {
 
 template <class R> inline constexpr bool onCuda = CheckedTraits<R>::is_cuda_resource;
 
+template <class View> std::byte* startOf(const View& view) noexcept {
+    return reinterpret_cast<std::byte*>(const_cast<typename View::value_type*>(view.data()));
+}
+
 /// One side of a copy.
 struct Bytes {
     std::byte* start;

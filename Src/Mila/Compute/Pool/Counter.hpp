@@ -1,0 +1,20 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A number that one thread at a time changes, and any may read.
+class Counter {
+public:
+    [[nodiscard]] std::size_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
+    void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
+    void add(std::size_t value) noexcept { set(get() + value); }
+    void subtract(std::size_t value) noexcept { set(get() - value); }
+
+private:
+    std::atomic<std::size_t> value_{0};
+};
+
+} // namespace Mila::Dnn::Compute::Detail
