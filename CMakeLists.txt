@@ -6,8 +6,8 @@ option(MILA_COMPUTE_CUDA "Build the CUDA back ends, where a toolkit is found" ON
 option(MILA_COMPUTE_MODULES "Build the modules, where the compiler and the generator can" ON)
 option(MILA_COMPUTE_TOOL "Build the mila-compute command" ${PROJECT_IS_TOP_LEVEL})
 option(MILA_COMPUTE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(MILA_COMPUTE_BENCHMARKS "Build the benchmarks" OFF)
 option(MILA_COMPUTE_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+set(MILA_COMPUTE_PEERS "" CACHE PATH "The folder of the peers' wheels; with it, the benchmarks are built")
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_CXX_STANDARD 20 CACHE STRING "")

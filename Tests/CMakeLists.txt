@@ -13,6 +13,14 @@ set(cudaSources ${hostSources})
 list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
 list(FILTER cudaSources INCLUDE REGEX "/Cuda[^/]*$")
 
+find_package(dlpack 1.1 CONFIG QUIET)
+if(dlpack_FOUND)
+  set(dlpack dlpack::dlpack)
+else()
+  message(STATUS "MilaCompute: no DLPack of 1.1 or later; its tests are left out")
+  list(FILTER cudaSources EXCLUDE REGEX DLPack)
+endif()
+
 function(mila_compute_add_tests target prefix)
   target_link_libraries(${target} PRIVATE MilaComputeTool GTest::gmock_main ${CMAKE_DL_LIBS})
   set(common TEST_PREFIX ${prefix}. NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
@@ -32,7 +40,7 @@ if(MilaCompute_HAS_CUDA)
   target_link_libraries(SimulatedCuda PUBLIC MilaComputeCore)
 
   add_library(CudaTests OBJECT ${cudaSources})
-  target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock)
+  target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock ${dlpack})
 
   function(mila_compute_add_cuda_tests kind)
     add_library(plugin-${kind} MODULE Faults/Plugin.cpp)
@@ -90,6 +98,16 @@ mila_compute_expect_error(HOST_CONTAINER "The host cannot access")
 add_test(NAME command COMMAND ${CMAKE_COMMAND} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
          -P ${CMAKE_CURRENT_SOURCE_DIR}/Tool/CommandTest.cmake)
 
-if(MILA_COMPUTE_BENCHMARKS)
+include(Examples.cmake)
+
+find_program(PYTEST pytest)
+if(PYTEST)
+  add_test(NAME python COMMAND ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_snapshot.py)
+  set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/Src/Python;MILA_PROGRAMS=${PROJECT_BINARY_DIR}/bin")
+else()
+  message(STATUS "MilaCompute: no pytest; the Python tests are left out")
+endif()
+
+if(MILA_COMPUTE_PEERS)
   add_subdirectory(Benchmarks)
 endif()

@@ -1,0 +1,33 @@
+# MILA_COMPUTE_PEERS is a folder into which pip has put the wheels of peers.txt.
+set(peers ${MILA_COMPUTE_PEERS})
+set(TORCH_ROOT ${peers}/torch)
+include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
+add_subdirectory(${PROJECT_SOURCE_DIR}/Src/Python Python)
+
+add_library(MilaRmm INTERFACE)
+target_include_directories(MilaRmm INTERFACE ${peers}/librmm/include/rapids) # Before the toolkit's older CCCL.
+target_include_directories(MilaRmm SYSTEM INTERFACE ${peers}/librmm/include ${peers}/rapids_logger/include)
+target_link_libraries(MilaRmm INTERFACE ${peers}/librmm/lib64/librmm.so ${peers}/rapids_logger/lib64/librapids_logger.so)
+
+function(mila_compute_add_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINK)
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE ${arg_LINK} MilaComputeTool ${CMAKE_DL_LIBS})
+endfunction()
+
+mila_compute_add_program(bench-cpu Cpu.cpp)
+mila_compute_add_program(bench-mila Mila.cpp)
+mila_compute_add_program(bench-toolkit Toolkit.cu)
+mila_compute_add_program(bench-transfers Transfers.cpp ../Support/Kernels.cu)
+mila_compute_add_program(bench-rmm Rmm.cu LINK MilaRmm)
+mila_compute_add_program(bench-torch Torch.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so)
+
+# The examples that need a peer.
+set(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/Peers)
+mila_compute_add_program(example-Rmm ${examples}/Rmm.cpp LINK MilaRmm)
+mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK ${peers}/nvidia/cu13/lib/libcublas.so.13)
+target_include_directories(example-Cublas SYSTEM PRIVATE ${peers}/nvidia/cu13/include)
+
+add_library(dlpack-bridge MODULE ../Python/DLPackBridge.cpp)
+target_link_libraries(dlpack-bridge PRIVATE MilaComputeCore ${dlpack})
+target_link_options(dlpack-bridge PRIVATE LINKER:--exclude-libs,ALL)

@@ -1,0 +1,88 @@
+// The device pool, through each way that users reach it.
+#define LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
+#include <Benchmarks/Workloads.hpp>
+#include <Mila/Compute/Compute.hpp>
+#include <Mila/Compute/Interop/Cccl.hpp>
+
+using namespace Mila::Dnn::Compute;
+
+namespace {
+
+struct Pooled {
+    Pooled() = default;
+    Pooled(const Pooled&) = delete;
+    Pooled& operator=(const Pooled&) = delete;
+    ~Pooled() { resource.trim(); }
+    CudaDeviceMemoryResource resource;
+};
+
+struct OnStreams : Pooled {
+    explicit OnStreams(std::size_t count) : streams(count) {}
+    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocateAsync(block, bytes, streams[stream]); }
+    std::vector<Stream> streams;
+};
+
+struct ByAllocator : OnStreams {
+    explicit ByAllocator(std::size_t count) : OnStreams(count) {
+        for (const Stream& stream : streams) {
+            allocators.emplace_back(resource, stream);
+        }
+    }
+    void* allocate(std::size_t bytes, std::size_t stream) { return allocators[stream].allocate(bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) { allocators[stream].deallocate(static_cast<char*>(block), bytes); }
+    std::vector<TensorAllocator<char, CudaDeviceMemoryResource>> allocators;
+};
+
+struct OnRawStreams : Pooled, RawStreams {
+    using RawStreams::RawStreams;
+    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocateAsync(block, bytes, streams[stream]); }
+};
+
+struct ByCccl : Pooled, RawStreams {
+    using RawStreams::RawStreams;
+    void* allocate(std::size_t bytes, std::size_t stream) { return adaptor.allocate(streams[stream], bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) { adaptor.deallocate(streams[stream], block, bytes); }
+    CcclResource<CudaDeviceMemoryResource> adaptor{resource};
+};
+
+struct ByPmr : Pooled {
+    explicit ByPmr(std::size_t /*streams*/) {}
+    void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return standard->allocate(bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { standard->deallocate(block, bytes); }
+    std::pmr::memory_resource* standard = &resource;
+};
+
+void compareWithDryRun(const NamedTraces& traces) {
+    for (const auto& [name, trace] : traces) {
+        const auto real = Mila::Tool::replay(trace, {.dryRun = false, .limit = {}});
+        const auto dry = Mila::Tool::replay(trace, {});
+        report("footprint", name, "peak live, GiB", static_cast<double>(real.statistics.peakLiveBytes) / (1 << 30));
+        report("footprint", name, "dry run over cudaMemGetInfo, %", (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) - 1) * 100);
+        for (std::size_t pass = 0; pass < real.passes.size(); ++pass) {
+            report("footprint", name, fmt::format("driver calls, pass {}", pass + 1), static_cast<double>(real.passes[pass].driverCalls));
+        }
+        report("warm pair, ns", name, "Mila command", real.passes.back().nanosecondsPerPair);
+    }
+}
+
+void benchProps() {
+    int value = 0;
+    report("property read, ns", "multiprocessors", "Mila", 1e9 * secondsEach(100'000, [] { keep(int{CudaDeviceProps::of(0).multiProcessorCount}); }));
+    report("property read, ns", "multiprocessors", "cudaDeviceGetAttribute", 1e9 * secondsEach(100'000, [&] { cudaDeviceGetAttribute(&value, cudaDevAttrMultiProcessorCount, 0); }));
+}
+
+} // namespace
+
+int main(int argc, char** argv) { // NOLINT(bugprone-exception-escape)
+    const NamedTraces traces = readTraces(argc, argv);
+    constexpr std::uint32_t manyAllocations = 100'000; // So that these threads overlap for long.
+    bench<OnStreams>("Mila", traces, manyAllocations);
+    bench<ByAllocator>("Mila allocator", traces, manyAllocations);
+    bench<OnRawStreams>("Mila raw", traces);
+    bench<ByCccl>("Mila CCCL", traces);
+    bench<ByPmr>("Mila pmr", traces);
+    compareWithDryRun(traces);
+    benchProps();
+}

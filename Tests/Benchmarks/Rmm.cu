@@ -1,0 +1,31 @@
+#include <Benchmarks/Sorting.cuh>
+#include <Benchmarks/Workloads.hpp>
+#include <Mila/Compute/Interop/Thrust.hpp>
+
+#include <rmm/exec_policy.hpp>
+#include <rmm/mr/arena_memory_resource.hpp>
+#include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/pool_memory_resource.hpp>
+
+namespace {
+
+template <class Resource, int FirstPercent> struct Rmm : RawStreams {
+    using RawStreams::RawStreams;
+    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocate(streams[stream], block, bytes, 256); }
+    Resource resource{rmm::mr::cuda_memory_resource(), rmm::percent_of_free_device_memory(FirstPercent)};
+};
+
+} // namespace
+
+int main(int argc, char** argv) {
+    const NamedTraces traces = readTraces(argc, argv);
+    bench<Rmm<rmm::mr::pool_memory_resource, 0>>("RMM pool", traces);
+    bench<Rmm<rmm::mr::arena_memory_resource, 90>>("RMM arena", traces); // It cannot grow.
+
+    // This Thrust is RMM's, so ours is timed with it too.
+    const Mila::Dnn::Compute::Stream stream;
+    const rmm::mr::pool_memory_resource pool(rmm::mr::cuda_memory_resource(), 0);
+    benchSort("RMM pool", [&] { return rmm::exec_policy(stream.get(), pool); });
+    benchSort("Mila, RMM's Thrust", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); });
+}

@@ -1,0 +1,56 @@
+// The allocators that come with CUDA.
+#include <Benchmarks/Sorting.cuh>
+#include <Benchmarks/Workloads.hpp>
+#include <Mila/Compute/Interop/Thrust.hpp>
+
+#include <cub/util_allocator.cuh>
+
+namespace {
+
+/// Set to keep its memory, as PyTorch and RMM set it.
+struct MallocAsync : RawStreams {
+    explicit MallocAsync(std::size_t count) : RawStreams(count) {
+        std::uint64_t keepAll = UINT64_MAX;
+        require(cudaDeviceGetDefaultMemPool(&pool, 0));
+        require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keepAll));
+    }
+
+    ~MallocAsync() {
+        cudaDeviceSynchronize();
+        cudaMemPoolTrimTo(pool, 0);
+    }
+
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        void* block = nullptr;
+        require(cudaMallocAsync(&block, bytes, streams[stream]));
+        return block;
+    }
+
+    void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) { require(cudaFreeAsync(block, streams[stream])); }
+    cudaMemPool_t pool = nullptr;
+};
+
+/// With bins that double, and no limit on what it caches.
+struct Cub : RawStreams {
+    using RawStreams::RawStreams;
+
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        void* block = nullptr;
+        require(cache.DeviceAllocate(0, &block, bytes, streams[stream]));
+        return block;
+    }
+
+    void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { require(cache.DeviceFree(0, block)); }
+    cub::CachingDeviceAllocator cache{2, 8};
+};
+
+} // namespace
+
+int main(int argc, char** argv) {
+    const NamedTraces traces = readTraces(argc, argv);
+    bench<MallocAsync>("cudaMallocAsync", traces);
+    bench<Cub>("CUB", traces);
+    const Mila::Dnn::Compute::Stream stream;
+    benchSort("Thrust", [&] { return thrust::cuda::par.on(stream.get()); });
+    benchSort("Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); });
+}

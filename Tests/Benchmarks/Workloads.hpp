@@ -1,0 +1,117 @@
+// What every device allocator is timed on. An allocator is made from a number of streams, has
+// `allocate(bytes, stream)` and `deallocate(block, bytes, stream)`, and gives all back when destroyed.
+#pragma once
+
+#include <Benchmarks/Measure.hpp>
+#include <Tool/Replay.hpp>
+
+#include <cuda_runtime_api.h>
+
+#include <barrier>
+#include <cmath>
+#include <future>
+#include <random>
+
+using Mila::Tool::Trace;
+using NamedTraces = std::vector<std::pair<std::string, Trace>>;
+
+inline NamedTraces readTraces(int argc, char** argv) {
+    NamedTraces traces;
+    for (const std::filesystem::path path : std::span(argv + 1, argv + argc)) {
+        traces.emplace_back(path.stem(), Mila::Tool::readTrace(path));
+    }
+    return traces;
+}
+
+class RawStreams {
+public:
+    explicit RawStreams(std::size_t count) : streams(count) {
+        for (cudaStream_t& stream : streams) {
+            require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+        }
+    }
+
+    RawStreams(const RawStreams&) = delete;
+    RawStreams& operator=(const RawStreams&) = delete;
+    ~RawStreams() { std::ranges::for_each(streams, cudaStreamDestroy); }
+
+    std::vector<cudaStream_t> streams;
+};
+
+inline double freeBytes() {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    require(cudaDeviceSynchronize());
+    require(cudaMemGetInfo(&free, &total));
+    return static_cast<double>(free);
+}
+
+inline double peakLive(const Trace& trace) {
+    std::size_t live = 0;
+    std::size_t peak = 0;
+    for (const auto& event : trace.events) {
+        peak = std::max(peak, live = event.frees ? live - event.bytes : live + event.bytes);
+    }
+    return static_cast<double>(peak);
+}
+
+/// Sizes from 256 bytes to 4 MiB, with 64 blocks live, all on one stream.
+inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
+    std::mt19937 random(stream);
+    std::vector<Trace::Event> live;
+    Trace trace;
+    trace.budgetOf.resize(allocations);
+    for (std::uint32_t block = 0; block < allocations || !live.empty();) {
+        if (live.size() == 64 || block == allocations) {
+            std::swap(live[random() % live.size()], live.back());
+            trace.events.emplace_back(live.back()).frees = true;
+            live.pop_back();
+        } else {
+            const auto bytes = static_cast<std::uint64_t>(std::exp2(std::uniform_real_distribution(8.0, 22.0)(random)));
+            trace.events.push_back(live.emplace_back(Trace::Event{bytes, block++, stream, false}));
+        }
+    }
+    return trace;
+}
+
+/// Six passes: the first, one more to settle, and four of which the median counts.
+template <class Allocator> void benchTrace(std::string_view name, std::string_view traceName, const Trace& trace) {
+    Allocator allocator(trace.streams.size());
+    const double before = freeBytes();
+    std::vector<void*> pointers(trace.allocations());
+    std::vector<double> passes(6);
+    std::ranges::generate(passes, [&] { return Mila::Tool::play(trace.events, pointers, allocator); });
+    report("first pass, ms", traceName, name, passes[0] / 1e6);
+    report("warm pair, ns", traceName, name, median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.allocations()));
+    if (const double held = before - freeBytes(); held > 0) { // Else it took its memory beforehand.
+        report("waste, %", traceName, name, (held / peakLive(trace) - 1) * 100);
+    }
+}
+
+template <class Allocator> void benchThreads(std::string_view name, std::uint16_t count, std::uint32_t allocations) {
+    Allocator allocator(count);
+    std::barrier together(count);
+    std::vector<std::future<double>> threads;
+    for (std::uint16_t index = 0; index < count; ++index) {
+        threads.push_back(std::async(std::launch::async, [&, index] {
+            require(cudaSetDevice(0));
+            const Trace trace = randomTrace(index, allocations);
+            std::vector<void*> pointers(allocations);
+            std::vector<double> passes(5);
+            std::ranges::generate(passes, [&] { return together.arrive_and_wait(), Mila::Tool::play(trace.events, pointers, allocator); });
+            return median({passes.begin() + 2, passes.end()}) / allocations;
+        }));
+    }
+    std::vector<double> each;
+    std::ranges::transform(threads, std::back_inserter(each), &std::future<double>::get);
+    report("pair on each thread, ns", fmt::format("{} threads", count), name, median(each));
+}
+
+template <class Allocator> void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = 4000) {
+    benchThreads<Allocator>(name, 1, allocationsPerThread); // Which also warms the driver.
+    for (const auto& [traceName, trace] : traces) {
+        benchTrace<Allocator>(name, traceName, trace);
+    }
+    benchThreads<Allocator>(name, 8, allocationsPerThread);
+    benchThreads<Allocator>(name, 16, allocationsPerThread);
+}

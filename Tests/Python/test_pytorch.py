@@ -1,0 +1,121 @@
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mila_compute
+
+MEBI = 1 << 20
+A_WHILE = 400_000_000  # GPU cycles.
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(torch):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def block(torch, mebibytes, value=0):
+    return torch.full((mebibytes * MEBI,), value, dtype=torch.uint8, device="cuda")
+
+
+def test_it_is_refused_after_the_first_use_of_cuda():
+    code = "import torch, mila_compute; torch.ones(1, device='cuda'); mila_compute.use_in_pytorch()"
+    assert "already used CUDA" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_statistics_and_empty_cache_are_the_pools(torch):
+    live, held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    tensor = block(torch, 100)
+    assert torch.cuda.get_allocator_backend() == "mila_compute"
+    assert torch.cuda.memory_allocated() == live + 100 * MEBI == mila_compute.statistics().live
+    del tensor
+    assert torch.cuda.max_memory_allocated() == live + 100 * MEBI
+    assert torch.cuda.memory_reserved() > held
+    assert "Allocated memory" in torch.cuda.memory_summary()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == held
+
+
+def test_scenario33_record_stream_keeps_a_tensor_for_its_other_stream(torch):
+    side = torch.cuda.Stream()
+    result, source = block(torch, 64), block(torch, 64, 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(A_WHILE)
+        result.copy_(source)
+    source.record_stream(side)
+    del source
+    others = [block(torch, 64, 2) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert result.max().item() == 1 < others[0][0].item()
+
+
+def test_scenario33_a_graph_keeps_its_memory_until_it_is_gone(torch):
+    source = block(torch, 32, 1)
+    held = torch.cuda.memory_reserved()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = (source + 1) * 3 + 1
+    torch.cuda.empty_cache()
+    others = [block(torch, 32, 9) for _ in range(4)]
+    source.fill_(2)
+    graph.replay()
+    assert result.min().item() == result.max().item() == 10
+    assert all(other.min().item() == other.max().item() == 9 for other in others)
+    del graph, result, others
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= held + 2 * MEBI
+
+
+def test_scenario33_graphed_training_matches_eager_training(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).cuda()
+    inputs = torch.randn(16, 64, device="cuda")
+    wanted = torch.autograd.grad(model(inputs).sum(), model[0].weight)[0]
+    graphed = torch.cuda.make_graphed_callables(model, (torch.randn_like(inputs),))
+    torch.cuda.empty_cache()
+    graphed(inputs).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad, wanted)
+
+
+def test_scenario33_running_out_raises_pytorchs_error_and_goes_on(torch):
+    torch.cuda.set_per_process_memory_fraction(0.01)
+    try:
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.01)
+        with pytest.raises(torch.OutOfMemoryError, match=r"out of memory.*requested"):
+            block(torch, 4096)
+        assert torch.cuda.memory_stats()["num_ooms"] == 1
+        assert block(torch, 16, 5)[-1].item() == 5
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_scenario32_sharing_with_another_process_is_refused_with_the_way_that_works(torch):
+    from multiprocessing.reduction import ForkingPickler
+
+    with pytest.raises(NotImplementedError, match=r"torch\.distributed"):
+        ForkingPickler.dumps(block(torch, 1))
+
+
+def test_cupy_gets_what_pytorch_has_freed(torch, cupy):
+    mila_compute.use_in_cupy()
+    block(torch, 512)
+    torch.cuda.synchronize()
+    before = mila_compute.statistics()
+    array = cupy.ones(500 * MEBI, cupy.uint8)
+    assert mila_compute.statistics().held == before.held
+    assert mila_compute.statistics().live == before.live + array.nbytes
+    assert array[-1] == 1
+    del array
+    assert mila_compute.statistics().live == before.live
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(1 << 44, cupy.uint8)
+
+
+def test_nccl_and_ddp_accept_pooled_and_stitched_memory():
+    job = Path(__file__).with_name("distributed_job.py")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", job]
+    assert subprocess.check_output(launch, text=True, timeout=120).count("agrees") == 2

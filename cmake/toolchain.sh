@@ -1,0 +1,59 @@
+# Puts a toolchain under .toolchain, and on PATH. ./dev sources this.
+# shellcheck shell=bash disable=SC2034,SC2154
+flavour=cuda13
+user_path=$PATH
+toolchains=${MILA_TOOLCHAINS:-$root/.toolchain}
+
+from_conda() {
+    local file=$root/environment.yml
+    [[ $flavour == cuda13 ]] || file=$root/cmake/environment-$flavour.yml
+    if ! cmp -s "$file" "$prefix/made-from.yml"; then
+        rm -rf "$prefix" "$root/build/$flavour"
+        "$1" env create --yes --quiet --prefix "$prefix" --file "$file"
+        cp "$file" "$prefix/made-from.yml"
+    fi
+    export CXX=$prefix/bin/x86_64-conda-linux-gnu-g++ CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/targets/x86_64-linux
+    export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=$prefix/bin/x86_64-conda-linux-gnu-g++
+    [[ $flavour == cuda13 ]] || CXX=$prefix/bin/clang++
+}
+
+# Debian and Ubuntu. The CUDA toolkit is the machine's own, if it has one.
+from_distribution() {
+    if [[ ! -f $prefix/ready ]]; then
+        local sudo=sudo
+        ((EUID != 0)) || sudo=
+        if ! command -v apt-get >/dev/null; then
+            echo "dev: install micromamba, mamba or conda; without one, only apt is supported" && exit 2
+        fi
+        $sudo apt-get update -qq
+        $sudo apt-get install -qq --no-install-recommends g++ clang-19 clang-tools-19 python3-venv \
+            libfmt-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev
+        /usr/bin/python3 -m venv "$prefix"
+        "$prefix/bin/pip" install --quiet 'cmake>=4.4' ninja pytest
+        touch "$prefix/ready"
+    fi
+    export CXX=clang++-19 CUDAHOSTCXX=g++
+}
+
+use_toolchain() {
+    local conda
+    conda=$(command -v micromamba || command -v mamba || command -v conda || true)
+    if [[ -z $conda && $flavour == cuda12 ]]; then
+        echo "dev: --cuda12 needs micromamba, mamba or conda" && exit 2
+    fi
+    [[ $conda ]] || flavour=system
+    prefix=$toolchains/$flavour
+    if [[ $conda ]]; then from_conda "$conda"; else from_distribution; fi
+    export PATH=$prefix/bin:$PATH
+}
+
+# The peers' headers and libraries, for the benchmarks and the PyTorch plug-in alone.
+use_peers() {
+    peers=$toolchains/peers
+    local list=$root/Tests/Benchmarks/peers.txt
+    if ! cmp -s "$list" "$peers/made-from.txt"; then
+        rm -rf "$peers"
+        python -m pip install --quiet --no-deps --no-compile --target "$peers" --requirement "$list" >&2
+        cp "$list" "$peers/made-from.txt"
+    fi
+}
