@@ -13,13 +13,23 @@ set(cudaSources ${hostSources})
 list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
 list(FILTER cudaSources INCLUDE REGEX "/Cuda[^/]*$")
 
-find_package(dlpack 1.1 CONFIG QUIET)
-if(dlpack_FOUND)
+# DLPack's CMake package does not give its true version, so its header is asked.
+find_file(DLPACK_HEADER dlpack/dlpack.h)
+if(DLPACK_HEADER)
+  file(STRINGS ${DLPACK_HEADER} dlpackIsRecent REGEX kDLFloat4_e2m1fn)
+endif()
+if(dlpackIsRecent)
+  find_package(dlpack CONFIG REQUIRED)
   set(dlpack dlpack::dlpack)
 else()
   message(STATUS "MilaCompute: no DLPack of 1.1 or later; its tests are left out")
   list(FILTER cudaSources EXCLUDE REGEX DLPack)
 endif()
+
+function(mila_compute_compile_quickly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Og>)
+  target_precompile_headers(${target} PRIVATE Support/Basics.hpp)
+endfunction()
 
 function(mila_compute_add_tests target prefix)
   target_link_libraries(${target} PRIVATE MilaComputeTool GTest::gmock_main ${CMAKE_DL_LIBS})
@@ -32,6 +42,7 @@ function(mila_compute_add_tests target prefix)
 endfunction()
 
 add_executable(tests-host ${hostSources})
+mila_compute_compile_quickly(tests-host)
 mila_compute_add_tests(tests-host host)
 
 if(MilaCompute_HAS_CUDA)
@@ -40,6 +51,7 @@ if(MilaCompute_HAS_CUDA)
   target_link_libraries(SimulatedCuda PUBLIC MilaComputeCore)
 
   add_library(CudaTests OBJECT ${cudaSources})
+  mila_compute_compile_quickly(CudaTests)
   target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock ${dlpack})
 
   function(mila_compute_add_cuda_tests kind)

@@ -41,7 +41,7 @@ struct Cub : RawStreams {
     }
 
     void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { require(cache.DeviceFree(0, block)); }
-    cub::CachingDeviceAllocator cache{2, 8};
+    cub::CachingDeviceAllocator cache{2U, 8U};
 };
 
 } // namespace

@@ -4,7 +4,6 @@
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
 #include <cuda/memory_resource>
-#include <cuda/stream_ref>
 
 namespace Mila::Dnn::Compute {
 
