@@ -153,7 +153,7 @@ void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
 
 void File::append(std::string_view text) const {
     while (!text.empty()) {
-        const ssize_t count = write(descriptor_, text.data(), text.size());
+        const ssize_t count = ::write(descriptor_, text.data(), text.size());
         if (count < 0 && errno != EINTR) {
             fail("write");
         }
