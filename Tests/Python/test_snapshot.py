@@ -54,6 +54,7 @@ def test_code_in_the_file_is_not_run(tmp_path):
     ("data", "message"),
     [
         (b"a 100\n", "not a pickle"),
+        (b"\x80\x04}r\xff\xff\xff\x7f.", "LONG_BINPUT is out of range"),
         ([1], "device_traces"),
         ({"device_traces": [[]]}, "_record_memory_history"),
         ({"device_traces": [[event("alloc", 1, "8\nf 0")]]}, r'\[0\]\[0\] needs a whole number "size"'),

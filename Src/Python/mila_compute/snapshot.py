@@ -1,6 +1,8 @@
 """Turns a PyTorch memory snapshot into a trace for `mila-compute replay`."""
 
+import io
 import pickle
+import pickletools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,13 +36,17 @@ class Conversion:
 def _load(path: Path) -> list[object]:
     if path.stat().st_size > LARGEST_FILE:
         raise SnapshotError(f"it is larger than the limit of {LARGEST_FILE >> 20} MiB")
-    with path.open("rb") as file:
-        try:
-            snapshot = _PlainData(file).load()
-        except SnapshotError:
-            raise
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise SnapshotError(f"it is not a pickle, or is damaged ({error!r})") from error
+    data = path.read_bytes()
+    try:
+        # The loader trusts a pickle's lengths and indices, so a damaged one could take all memory.
+        for operation, argument, _ in pickletools.genops(data):
+            if operation.name in ("PUT", "LONG_BINPUT", "FRAME") and int(str(argument)) > len(data):
+                raise pickle.UnpicklingError(f"{operation.name} is out of range")
+        snapshot = _PlainData(io.BytesIO(data)).load()
+    except SnapshotError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise SnapshotError(f"it is not a pickle, or is damaged ({error})") from error
     devices = snapshot.get("device_traces") if isinstance(snapshot, dict) else None
     if not isinstance(devices, list):
         raise SnapshotError('it has no list "device_traces"')
