@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Pool/Recording.hpp>
 #include <Tool/Demo.hpp>
 #include <Tool/Input.hpp>
 #include <Tool/Report.hpp>
@@ -56,6 +57,7 @@ Exit runDevices(const Arguments& arguments) {
 }
 
 Exit run(int argc, char** argv) {
+    stopRecording(); // The environment may still name the very trace that is to be read.
     Arguments arguments;
     CLI::App app("MilaCompute's devices and memory pool, from the command line.", "mila-compute");
     app.set_version_flag("--version", MILA_COMPUTE_VERSION);

@@ -26,6 +26,5 @@ int main(int argc, char** argv) {
     // This Thrust is RMM's, so ours is timed with it too.
     const Mila::Dnn::Compute::Stream stream;
     const rmm::mr::pool_memory_resource pool(rmm::mr::cuda_memory_resource(), 0);
-    benchSort("RMM pool", [&] { return rmm::exec_policy(stream.get(), pool); });
-    benchSort("Mila, RMM's Thrust", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); });
+    benchSorts(std::pair{"RMM pool", [&] { return rmm::exec_policy(stream.get(), pool); }}, std::pair{"Mila, RMM's Thrust", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
 }

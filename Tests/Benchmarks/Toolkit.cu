@@ -51,6 +51,5 @@ int main(int argc, char** argv) {
     bench<MallocAsync>("cudaMallocAsync", traces);
     bench<Cub>("CUB", traces);
     const Mila::Dnn::Compute::Stream stream;
-    benchSort("Thrust", [&] { return thrust::cuda::par.on(stream.get()); });
-    benchSort("Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); });
+    benchSorts(std::pair{"Thrust", [&] { return thrust::cuda::par.on(stream.get()); }}, std::pair{"Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
 }

@@ -24,6 +24,11 @@ void benchPinned() {
     at::HostAllocator* pinned = at::getHostAllocator(at::kCUDA);
     for (const std::size_t bytes : {4U << 10, 64U << 20}) {
         report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch", 1e9 * secondsEach(20'000, [&] { keep(pinned->allocate(bytes)); }));
+        // As safe as ours, and what a non-blocking copy does.
+        report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch, stream recorded", 1e9 * secondsEach(2000, [&] {
+            const c10::DataPtr block = pinned->allocate(bytes);
+            pinned->record_event(block.get(), block.get_context(), c10::cuda::getCurrentCUDAStream());
+        }));
     }
 }
 

@@ -74,13 +74,15 @@ inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
     return trace;
 }
 
-/// Six passes: the first, one more to settle, and four of which the median counts.
+/// The first pass, one more to settle, and then the median of at least three passes and 40 ms.
 template <class Allocator> void benchTrace(std::string_view name, std::string_view traceName, const Trace& trace) {
     Allocator allocator(trace.streams.size());
     const double before = freeBytes();
     std::vector<void*> pointers(trace.allocations());
-    std::vector<double> passes(6);
-    std::ranges::generate(passes, [&] { return Mila::Tool::play(trace.events, pointers, allocator); });
+    std::vector<double> passes;
+    for (double warm = 0; passes.size() < 5 || warm < 4e7; warm += passes.size() > 2 ? passes.back() : 0) {
+        passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
+    }
     report("first pass, ms", traceName, name, passes[0] / 1e6);
     report("warm pair, ns", traceName, name, median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.allocations()));
     if (const double held = before - freeBytes(); held > 0) { // Else it took its memory beforehand.

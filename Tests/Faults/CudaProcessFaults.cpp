@@ -107,8 +107,8 @@ TEST_F(MachineFaults, Scenario13_WithoutAFitDriverCpuMemoryWorksAndCudaNamesTheC
 }
 
 TEST_F(ProcessFaults, Scenario13_WithoutAGpuCpuMemoryWorksAndCudaNamesTheCause) {
+    const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
     inFreshProcess([] {
-        const ScopedVariable hidden("CUDA_VISIBLE_DEVICES", "");
         if (Gpu::simulation() != nullptr) {
             Gpu::simulation()->deviceCount = 0;
         }

@@ -122,7 +122,7 @@ void addContextFunctions(Driver& cu) {
     cu.CtxPopCurrent = [](CUcontext* /*out*/) { return simply([] { thisThread().contexts.pop_back(); }); };
     cu.CtxGetDevice = [](CUdevice* out) { return call([=] { return *out = current().ordinal, CUDA_SUCCESS; }); };
     cu.CtxGetId = [](CUcontext context, unsigned long long* out) {
-        return reliably([=] { return (*out = deviceOf(context).contextId) != 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED; });
+        return reliably([=] { return *out = deviceOf(context).contextId != 0 ? deviceOf(context).contextId : *out, CUDA_SUCCESS; });
     };
     cu.CtxEnablePeerAccess = [](CUcontext owner, unsigned /*flags*/) {
         return call([=] { return deviceOf(owner).peers.insert(current().ordinal).second ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED; });

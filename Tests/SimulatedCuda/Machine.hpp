@@ -57,6 +57,8 @@ struct Queue {
     std::shared_ptr<Graph> capture;
 };
 
+inline Mark endOf(const std::shared_ptr<Queue>& queue) { return {queue, queue->done + queue->work.size()}; }
+
 struct Event {
     int device = 0;
     std::vector<Mark> marks;

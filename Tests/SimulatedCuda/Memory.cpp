@@ -108,11 +108,12 @@ CUresult copyRows(Rows to, Rows from, std::size_t width, std::size_t height, CUs
                 "a copy between two devices' virtual memory must name their contexts");
         const auto* start = static_cast<const std::byte*>(toPointer(from.address));
         const auto staged = source != nullptr ? nullptr : std::make_shared<std::vector<std::byte>>(start, start + (height - 1) * from.pitch + width);
-        return machine().enqueue(stream, {[=] {
+        const CUresult result = machine().enqueue(stream, {[=] {
             for (std::size_t row = 0; row < height; ++row) {
                 std::memcpy(toPointer(to.address + row * to.pitch), (staged ? staged->data() : start) + row * from.pitch, width);
             }
         }, {}, nullptr});
+        return target != nullptr ? result : machine().reach({endOf(machine().queueOf(stream))}, current().ordinal);
     });
 }
 
@@ -244,7 +245,7 @@ void addMemoryFunctions(Driver& cu) {
         });
     };
     cu.MemGetInfo = [](std::size_t* free, std::size_t* total) { return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; }); };
-    cu.PointerGetAttribute = [](void* out, CUpointer_attribute /*the ordinal*/, CUdeviceptr address) {
+    cu.PointerGetAttribute = [](void* out, CUpointer_attribute /*attribute*/, CUdeviceptr address) {
         return call([=] {
             const Region* region = machine().regionOf(address);
             return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;

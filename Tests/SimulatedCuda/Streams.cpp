@@ -7,8 +7,6 @@ namespace {
 
 constexpr std::uintptr_t firstHandle = 0x100;
 
-Mark endOf(const std::shared_ptr<Queue>& queue) { return {queue, queue->done + queue->work.size()}; }
-
 Event& eventOf(CUevent handle) {
     require(machine().events.contains(handle), "a destroyed event was used");
     return *machine().events[handle];

@@ -41,7 +41,7 @@ template <class Action> void forEachIndex(Action action) {
 
 template <class From, class To> void expectCopies(const StreamRef& stream) {
     SCOPED_TRACE(testing::internal::GetTypeName<From>() + " to " + testing::internal::GetTypeName<To>());
-    for (const std::size_t count : {std::size_t{0}, std::size_t{1}, 3 * mebi + 5}) {
+    for (const std::size_t count : {std::size_t{0}, std::size_t{1}, 4 * mebi + 5}) {
         TensorBuffer<int, To> target(count, {}, stream);
         copy(bufferOf<From>(counting(count), Shape(count), stream), target, stream);
         EXPECT_TRUE(contents<int>(target, stream) == counting(count)) << count;

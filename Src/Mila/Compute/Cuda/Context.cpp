@@ -81,9 +81,12 @@ bool Context::alive() const noexcept {
     if (forked()) {
         return false;
     }
+    unsigned flags = 0;
+    int isActive = 1;
+    driver().DevicePrimaryCtxGetState(device, &flags, &isActive); // The id changes only once the context is made anew.
     unsigned long long now = id; // Another error, such as a kernel's fault, is not the context's end.
     const CUresult result = driver().CtxGetId(handle, &now);
-    return now == id && result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_DEINITIALIZED;
+    return isActive != 0 && now == id && result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_DEINITIALIZED;
 }
 
 void Context::dispose(std::function<CUresult()> release) const noexcept {

@@ -17,6 +17,17 @@ constexpr int oldestDriver = 12050;
 
 struct DriverState {
     static constexpr const char* processName = "Driver";
+
+    DriverState() {
+        System::onFork(nullptr, nullptr, [] {
+            if (auto& state = processWide<DriverState>(); state.started) {
+                state.forked = true;
+                ++processWide<Diversions>().count;
+            }
+        });
+    }
+
+    std::atomic<bool> started{false};
     std::atomic<bool> forked{false};
     std::mutex mutex;
     std::vector<std::function<CUresult()>> refused;
@@ -49,6 +60,7 @@ template <class Function> void load(Function& function, const char* name, unsign
 
 Driver start() {
     checkVersions();
+    processWide<DriverState>().started = true;
     Driver loaded;
     const cudaError_t result = cudaGetDeviceCount(&loaded.deviceCount);
     if (result == cudaErrorNoDevice || (result == cudaSuccess && loaded.deviceCount == 0)) {
@@ -60,12 +72,7 @@ Driver start() {
 #define MILA_COMPUTE_LOAD(name, version) load(loaded.name, "cu" #name, version);
     MILA_COMPUTE_DRIVER_FUNCTIONS(MILA_COMPUTE_LOAD)
 #undef MILA_COMPUTE_LOAD
-    processWide<DriverState>();
     processWide<Diversions>().count += callsAreIntercepted() ? 0 : 1;
-    System::onFork(nullptr, nullptr, [] {
-        processWide<DriverState>().forked = true;
-        ++processWide<Diversions>().count;
-    });
     return loaded;
 }
 

@@ -160,8 +160,11 @@ void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& 
 }
 
 void StreamTimeline::fence(CUstream handle) noexcept {
-    const std::scoped_lock lock(mutex_);
-    record(handle, cut());
+    if (fencesWanted_.load(std::memory_order_relaxed) > 0) {
+        const std::scoped_lock lock(mutex_);
+        --fencesWanted_;
+        record(handle, cut());
+    }
 }
 
 CUresult StreamTimeline::record(CUstream handle, Ticket ticket) {
@@ -175,6 +178,7 @@ CUresult StreamTimeline::record(CUstream handle, Ticket ticket) {
 }
 
 Timeline::Progress StreamTimeline::query(Ticket ticket) {
+    fencesWanted_ = fencesAfterInterest;
     if (!context().alive()) {
         advance();
         close();

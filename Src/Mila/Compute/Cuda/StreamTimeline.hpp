@@ -45,7 +45,8 @@ public:
     /// Records a last fence and forgets the handle.
     void detach() noexcept;
 
-    /// Records a fence on `handle`, which is this stream. A failure only makes later polls slower.
+    /// Records a fence on `handle`, which is this stream, unless nobody has polled it for long.
+    /// A missing fence only makes the next poll slower.
     void fence(CUstream handle) noexcept;
 
     [[nodiscard]] const Context& context() const noexcept { return fences_.context(); }
@@ -56,6 +57,9 @@ private:
     CUresult record(CUstream handle, Ticket ticket);
     Progress awaitAllWork(Ticket ticket);
 
+    static constexpr int fencesAfterInterest = 256;
+
+    std::atomic<int> fencesWanted_{fencesAfterInterest};
     std::mutex mutex_;
     CUstream handle_;
     EventFences fences_;

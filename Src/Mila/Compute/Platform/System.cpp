@@ -10,6 +10,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
+#include <cstring>
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
@@ -72,6 +78,20 @@ std::size_t availableMemory() {
         info.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
     }
     return totalMemory();
+}
+
+void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
+    std::size_t done = 0;
+#ifdef __SSE2__
+    constexpr std::size_t line = 64;
+    done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % line);
+    std::memcpy(to, from, done);
+    for (const std::size_t end = done + (bytes - done) / line * line; done < end; done += sizeof(__m128i)) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    }
+    _mm_sfence();
+#endif
+    std::memcpy(to + done, from + done, bytes - done);
 }
 
 std::size_t processors() noexcept {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -24,6 +25,9 @@ void hideFromChildren(void* start, std::size_t bytes) noexcept;
 
 std::size_t totalMemory() noexcept;
 std::size_t availableMemory();
+
+/// As `memcpy`, without first reading the destination into the cache.
+void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept;
 
 /// How many threads of this process can run at once.
 std::size_t processors() noexcept;
@@ -79,7 +83,11 @@ namespace Mila::Dnn::Compute::Detail {
 
 /// The process's one `T`, which is found by `T::processName`.
 template <class T> T& processWide() {
-    static T* const object = static_cast<T*>(System::processObject(T::processName, []() -> void* { return new T; }));
+    static constinit std::atomic<T*> known{nullptr}; // A guarded static could be left locked by a fork.
+    T* object = known.load(std::memory_order_acquire);
+    if (object == nullptr) [[unlikely]] {
+        known = object = static_cast<T*>(System::processObject(T::processName, []() -> void* { return new T; }));
+    }
     return *object;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/Heap.hpp>
 
 #include <unordered_map>
@@ -14,6 +15,7 @@ public:
     /// Adds a range, as one used block. If `grown`, the heap now grows at its end.
     Block* add(Extent extent, bool grown) {
         setTop(nullptr);
+        bytes_.add(extent.size);
         Block* block = store().get();
         static_cast<Extent&>(*block) = extent;
         if (Block* edge = takeEdge(ends_, extent.address, extent.origin)) {
@@ -37,6 +39,7 @@ public:
     Extent remove(Block* block) {
         setTop(nullptr);
         const Extent extent = *block;
+        bytes_.subtract(extent.size);
         if (Block* edge = takeEdge(starts_, extent.address, extent.origin)) {
             store().put(edge);
         } else {
@@ -51,6 +54,9 @@ public:
         restoreTop();
         return extent;
     }
+
+    /// All that it has, used or free. Any thread may ask.
+    [[nodiscard]] std::size_t bytes() const noexcept { return bytes_.get(); }
 
     /// Where the tail starts, or would if the heap grew.
     [[nodiscard]] Address frontier() const noexcept {
@@ -77,6 +83,7 @@ private:
         setTop(found != ends_.end() ? found->second : nullptr);
     }
 
+    Counter bytes_;
     Edges starts_;
     Edges ends_;
     Address topAddress_ = 0;

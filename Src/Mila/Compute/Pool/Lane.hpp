@@ -88,6 +88,12 @@ public:
         return {timeline, lastFree};
     }
 
+    /// About how much is free or deferred. It takes no lock.
+    [[nodiscard]] std::size_t spareBytes() noexcept {
+        const std::size_t live = liveBytes.get();
+        return std::max(arena.heap().bytes(), live) - live;
+    }
+
     const Pool* const pool;
     const bool inOrder; ///< If not, a freed block also waits for the lane's own timeline.
     Lane* nextInPool = nullptr;
@@ -104,7 +110,8 @@ public:
     Counter allowance; ///< How high `liveBytes` can go without a new peak in the pool.
     std::size_t allocationsAtLastShare = 0;
 
-    std::weak_ptr<Range> growsInto; ///< Guarded by the pool's growth mutex.
+    std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
+    std::size_t allocationsWhenIdle = 0;
     std::atomic<int> threadsInNeed{0};
     std::atomic<const void*> lastThreadInNeed{nullptr};
 };

@@ -95,6 +95,12 @@ public:
         }
     }
 
+    /// Whether the lane's timeline takes no more work. Unlike the lane's lock, this does not disturb its thread.
+    [[nodiscard]] bool hasClosed(const Lane& lane) {
+        const std::scoped_lock lock(mutex_); // Timelines change only under it.
+        return lane.timeline->closed();
+    }
+
     void resetPeak() {
         peakLive_.set(0);
         notePeak(*begin());

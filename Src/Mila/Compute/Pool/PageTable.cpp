@@ -6,9 +6,8 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-// A page is about this share of the pool or of the block that it is for, whichever is larger.
-constexpr std::size_t pagesPerPool = 384;
-constexpr std::size_t pagesPerBlock = 64;
+constexpr std::size_t pagesPerPool = 256;
+constexpr std::size_t pagesPerBlock = 16;
 
 // Beyond this many ranges, as with hundreds of graphs, whole-device ranges would use up the address space.
 constexpr std::size_t roomyRanges = 64;
@@ -45,7 +44,7 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
     if (segmented()) {
         return growth;
     }
-    const std::size_t largest = std::max((held() + growth) / pagesPerPool, blockBytes / pagesPerBlock) + 1;
+    const std::size_t largest = std::max(stepFor(held() + growth, pagesPerPool, 8 * mebibyte), blockBytes / pagesPerBlock) + 1;
     const std::size_t pages = (growth + largest - 1) / largest;
     return roundUp((growth + pages - 1) / pages, source_->shape().granularity);
 }

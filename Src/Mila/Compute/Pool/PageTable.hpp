@@ -9,6 +9,12 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
+/// A share of a pool. A small pool takes larger shares, up to `usual`, since it would be made of tiny steps.
+constexpr std::size_t stepFor(std::size_t held, std::size_t share, std::size_t usual) noexcept {
+    constexpr std::size_t largestShare = 64;
+    return std::max(held / share, std::min(usual, held / largestShare));
+}
+
 /// One reservation of the source. Pages have been mapped from its start up to `top`.
 struct Range : Span {
     Address top = 0;

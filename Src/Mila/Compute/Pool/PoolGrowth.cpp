@@ -14,23 +14,30 @@ using Clock = std::chrono::steady_clock;
 
 // Shares of what the pool holds, as divisors.
 constexpr std::size_t negligibleShare = 1024;
+constexpr std::size_t growthShare = 384;
 constexpr std::size_t segmentShare = 64;
 
+constexpr std::size_t leftToOtherThreads = 128 * mebibyte;
+constexpr auto costOfGrowing = 50us;
 constexpr auto patienceWithOwnFrees = 50ms;
 constexpr std::size_t deferredBytesTolerated = 64 * mebibyte;
 
-/// Whether another thread is allocating from the lane now. It would only come to take its memory back.
-bool busyElsewhere(const Lane& lane) {
+/// Whether another thread would only come to take this memory back: it has little, or is allocating now.
+bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
     const void* thread = lane.lastThreadInNeed;
-    if (thread == nullptr || thread == BiasedLock::thisThread()) {
+    if (thread == nullptr || thread == BiasedLock::thisThread() || lanes.hasClosed(lane)) {
         return false;
     }
+    if (lane.spareBytes() <= leftToOtherThreads || lane.threadsInNeed > 0) {
+        return true;
+    }
     const std::size_t before = lane.allocations.get();
-    for (const auto until = Clock::now() + 20us; Clock::now() < until;) {
-        if (lane.threadsInNeed > 0 || lane.allocations.get() != before) {
+    for (const auto until = Clock::now() + 20us; before != lane.allocationsWhenIdle && Clock::now() < until;) {
+        if (lane.allocations.get() != before) {
             return true;
         }
     }
+    lane.allocationsWhenIdle = before;
     return false;
 }
 
@@ -57,9 +64,10 @@ std::vector<Extent> surrender(Lane& lender, std::size_t size, std::size_t missin
 void* Pool::awaitOwnFrees(const Request& request) {
     Lane& lane = request.lane;
     const std::size_t tolerated = std::max({request.size, lanes_.peakLive(), deferredBytesTolerated});
-    for (const auto until = Clock::now() + patienceWithOwnFrees; Clock::now() < until; std::this_thread::yield()) {
+    for (const auto start = Clock::now(); Clock::now() < start + patienceWithOwnFrees; std::this_thread::yield()) {
+        const std::size_t worthWaitingFor = Clock::now() < start + costOfGrowing ? 0 : tolerated;
         std::vector<Fence> fences;
-        if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > tolerated) {
+        if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > worthWaitingFor) {
             lane.deferred.listFences(fences);
         }
         const bool pending = std::ranges::count(fences, Timeline::Progress::pending, &Fence::poll) != 0;
@@ -168,7 +176,7 @@ void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
 // could deadlock streams that wait for each other, as collectives do.
 bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure) {
     for (Lane& lender : lanes_) {
-        if (&lender == &lane || (!underPressure && busyElsewhere(lender))) {
+        if (&lender == &lane || lender.spareBytes() == 0 || (!underPressure && wantedElsewhere(lanes_, lender))) {
             continue;
         }
         lender.collect();
@@ -195,7 +203,7 @@ bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underP
 
 Extent Pool::grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure) {
     // A floor in proportion to the pool keeps a long run of small requests from calling the driver for each.
-    const std::size_t floor = underPressure ? 0 : pages_.held() / (layout_ == Layout::segments ? segmentShare : negligibleShare);
+    const std::size_t floor = underPressure ? 0 : stepFor(pages_.held(), layout_ == Layout::segments ? segmentShare : growthShare, 12 * mebibyte);
     const std::size_t bytes = roundUp(std::max(missing, floor), source_->shape().granularity);
     checkLimit(bytes);
     return pages_.grow(lane.growsInto, bytes, size);

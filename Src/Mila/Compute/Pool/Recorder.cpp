@@ -26,28 +26,25 @@ BudgetLabel::BudgetLabel(const std::string& name) noexcept : outer_(currentBudge
 
 BudgetLabel::~BudgetLabel() { currentBudget() = outer_; }
 
-Recorder::Recorder() {
+Recorder::Recorder() : pendingPath_(System::environment("MILA_COMPUTE_TRACE")) {
     System::onFork(nullptr, nullptr, [] { // The file is the parent's, and a lost thread may hold the mutex.
         auto& recorder = processWide<Recorder>();
         std::construct_at(&recorder.mutex_);
         std::construct_at(&recorder.session_);
         processWide<Diversions>().count -= recorder.recording_.exchange(false) ? 1 : 0;
     });
-    if (const std::string path(System::environment("MILA_COMPUTE_TRACE")); !path.empty()) {
-        try {
-            start(path);
-        } catch (const std::system_error& error) {
-            complain(error);
-        }
+    if (!pendingPath_.empty()) {
+        recording_ = true;
+        ++processWide<Diversions>().count;
     }
 }
+
+Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) { file.append("mila-trace 1\n"); }
 
 void Recorder::start(const std::string& path) {
     const std::scoped_lock lock(mutex_);
     end();
-    auto session = std::make_unique<Session>(System::File::toWrite(path));
-    session->file.append("mila-trace 1\n");
-    session_ = std::move(session);
+    session_ = std::make_unique<Session>(path);
     recording_ = true;
     ++processWide<Diversions>().count;
 }
@@ -69,7 +66,8 @@ template <class Write> void Recorder::record(Write write) noexcept {
     }
     const std::scoped_lock lock(mutex_);
     try {
-        if (session_) {
+        if (recording_) {
+            session_ = session_ ? std::move(session_) : std::make_unique<Session>(pendingPath_);
             write(*session_);
         }
     } catch (const std::exception& error) {

@@ -27,7 +27,7 @@ private:
     using Names = std::map<std::string, std::size_t>;
 
     struct Session {
-        explicit Session(System::File opened) : file(std::move(opened)) {}
+        explicit Session(const std::string& path);
         std::size_t numberOf(char kind, Names& names, const std::string& name) const;
         std::size_t numberOf(const Timeline& timeline);
 
@@ -42,6 +42,7 @@ private:
     template <class Write> void record(Write write) noexcept;
     void end() noexcept;
 
+    std::string pendingPath_; ///< The environment's. It is opened at the first event.
     std::atomic<bool> recording_{false};
     std::mutex mutex_;
     std::unique_ptr<Session> session_;

@@ -69,6 +69,9 @@ struct CpuPool {
     std::shared_ptr<void> frozen; ///< Over a fork, so that the child finds no lock held.
 };
 
+// Before any thread can fork while another is half-way through making these.
+[[gnu::constructor]] void makeCpuPool() { processWide<CpuPool>(); }
+
 } // namespace
 
 CpuMemoryResource::CpuMemoryResource() : HostResource(processWide<CpuPool>().pool) {}

@@ -11,8 +11,8 @@ namespace {
 
 using Axis = CopyPlan::Axis;
 
-// Below this, one thread would stage it, which the driver does as well.
-constexpr std::size_t leastStagedBytes = 2 * mebibyte;
+// Below this, starting threads costs more than they gain over the driver's own staging.
+constexpr std::size_t leastStagedBytes = 12 * mebibyte;
 constexpr std::size_t largestPitch = std::numeric_limits<int>::max();
 
 /// Where a transfer is queued. Without a stream it follows all earlier work, and `finish` waits for it.
@@ -112,7 +112,14 @@ void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPla
     });
 }
 
-/// Repeats the first `bytes` of `pattern` over a run. False if the driver has no call for that size.
+/// Whether the driver is done with this host memory when a copy's call returns. It is not if the
+/// device reaches the memory in place, as it does where the user has registered it.
+bool stagedByDriver(const void* memory, int device) {
+    unsigned type = 0;
+    return CudaDeviceProps::of(device).pageableMemoryAccessUsesHostPageTables == 0 && driver().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, toAddress(memory)) == CUDA_ERROR_INVALID_VALUE;
+}
+
+/// Repeats `pattern` over a run. False if the driver has no call for that size.
 bool setRun(const Queue& queue, Address to, std::span<const std::byte> pattern, std::size_t runBytes) {
     for (const std::size_t period : {1U, 2U, 4U}) {
         if (pattern.size() % period != 0 || to % period != 0 || !std::equal(pattern.begin() + static_cast<std::ptrdiff_t>(period), pattern.end(), pattern.begin())) {
@@ -157,9 +164,7 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         copyOnHost(from.start, to.start, plan);
     } else if (!plan.axes.empty() || plan.runBytes < leastStagedBytes) {
         queueCopy(queue, from.start, to.start, plan);
-        // The driver reads a pageable source before it returns, unless the device can read it in place.
-        const bool readInPlace = known.place != Place::device || CudaDeviceProps::of(deviceOf(known.start)).pageableMemoryAccessUsesHostPageTables != 0;
-        to.place == Place::pageable || readInPlace ? queue.wait() : queue.finish();
+        known.place == Place::device && stagedByDriver(from.place == Place::pageable ? from.start : to.start, deviceOf(known.start)) ? queue.finish() : queue.wait();
     } else if (queue.wait(); to.place == Place::pageable) {
         stageToHost(from.start, to.start, plan.runBytes);
     } else {
