@@ -54,6 +54,10 @@ if(MilaCompute_HAS_CUDA)
   mila_compute_compile_quickly(CudaTests)
   target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock ${dlpack})
 
+  # For a ThreadSanitizer build, which needs only this.
+  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp)
+  target_link_libraries(stress-simulated PRIVATE SimulatedCuda GTest::gmock_main)
+
   function(mila_compute_add_cuda_tests kind)
     add_library(plugin-${kind} MODULE Faults/Plugin.cpp)
     target_link_options(plugin-${kind} PRIVATE LINKER:--exclude-libs,ALL)

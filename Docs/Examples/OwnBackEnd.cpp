@@ -4,8 +4,12 @@
 using namespace Mila::Dnn::Compute;
 
 struct PageAligned {
-    static void* allocate(std::size_t bytes, std::size_t alignment) { return ::operator new(bytes, std::align_val_t{alignment}); }
-    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t alignment) { ::operator delete(block, std::align_val_t{alignment}); }
+    static void* allocate(std::size_t bytes, std::size_t alignment) {
+        return ::operator new(bytes, std::align_val_t{alignment});
+    }
+    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t alignment) {
+        ::operator delete(block, std::align_val_t{alignment});
+    }
 };
 
 template <> struct Mila::Dnn::Compute::MemoryResourceTraits<PageAligned> : DefaultMemoryResourceTraits {

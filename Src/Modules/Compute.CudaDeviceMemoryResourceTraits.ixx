@@ -8,6 +8,7 @@ export module Compute.CudaDeviceMemoryResourceTraits;
 export import Compute.Pool;
 
 export namespace Mila::Dnn::Compute {
+using Compute::announceCapture;
 using Compute::CudaDeviceMemoryResource;
 using Compute::CudaError;
 using Compute::CudaManagedMemoryResource;
@@ -15,7 +16,6 @@ using Compute::CudaPinnedMemoryResource;
 using Compute::CudaResource;
 using Compute::Event;
 using Compute::Stream;
-using Compute::announceCapture;
 } // namespace Mila::Dnn::Compute
 
 // Naming a specialisation keeps it in the module.

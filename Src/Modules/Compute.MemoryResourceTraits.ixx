@@ -4,7 +4,10 @@ module;
 export module Compute.MemoryResourceTraits;
 
 export namespace Mila::Dnn::Compute {
+using Compute::checkHostAccess;
+using Compute::checkMemoryResource;
 using Compute::DefaultMemoryResourceTraits;
+using Compute::forEachTrait;
 using Compute::HasMemoryResourceTraits;
 using Compute::IsDeviceMemoryResource;
 using Compute::IsHighBandwidth;
@@ -15,7 +18,4 @@ using Compute::SupportsConcurrentKernels;
 using Compute::SupportsPeerAccess;
 using Compute::SupportsTextureMemory;
 using Compute::SupportsUnifiedMemory;
-using Compute::checkHostAccess;
-using Compute::checkMemoryResource;
-using Compute::forEachTrait;
 } // namespace Mila::Dnn::Compute

@@ -17,12 +17,12 @@ using Compute::OutOfMemoryHandler;
 using Compute::PageSource;
 using Compute::Pool;
 using Compute::PooledResource;
-using Compute::Reuse;
-using Compute::StreamRef;
-using Compute::Timeline;
 using Compute::poolSettings;
 using Compute::recordStep;
+using Compute::Reuse;
 using Compute::startRecording;
 using Compute::stopRecording;
+using Compute::StreamRef;
+using Compute::Timeline;
 using Compute::unknownSize;
 } // namespace Mila::Dnn::Compute

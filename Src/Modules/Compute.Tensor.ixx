@@ -7,11 +7,16 @@ export import Compute.TensorAllocator;
 
 export namespace Mila::Dnn::Compute {
 using Compute::Advice;
+using Compute::advise;
 using Compute::BFloat16;
 using Compute::Budget;
 using Compute::BudgetStatistics;
+using Compute::bytesFor;
+using Compute::copy;
 using Compute::DryRunMemoryResource;
+using Compute::elementBits;
 using Compute::EncodedNumber;
+using Compute::fill;
 using Compute::Fp4E2M1;
 using Compute::Fp8E4M3;
 using Compute::Fp8E5M2;
@@ -20,7 +25,10 @@ using Compute::Half;
 using Compute::Int4;
 using Compute::IsPacked;
 using Compute::IsTensor;
+using Compute::load;
 using Compute::MemoryOf;
+using Compute::onHost;
+using Compute::prefetch;
 using Compute::Progress;
 using Compute::Scratch;
 using Compute::Shape;
@@ -28,14 +36,6 @@ using Compute::TensorBuffer;
 using Compute::TensorView;
 using Compute::UInt4;
 using Compute::ViewOwner;
-using Compute::advise;
-using Compute::bytesFor;
-using Compute::copy;
-using Compute::elementBits;
-using Compute::fill;
-using Compute::load;
-using Compute::onHost;
-using Compute::prefetch;
 } // namespace Mila::Dnn::Compute
 
 // Naming a specialisation keeps it in the module.

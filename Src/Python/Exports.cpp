@@ -39,7 +39,9 @@ const char* milaFree(int device, void* block, CUstream_st* stream) {
     return reporting([=] { CudaDeviceMemoryResource(device).deallocateAsync(block, unknownSize, stream); });
 }
 
-const char* milaTrim(int device) { return reporting([=] { CudaDeviceMemoryResource(device).trim(); }); }
+const char* milaTrim(int device) {
+    return reporting([=] { CudaDeviceMemoryResource(device).trim(); });
+}
 
 /// Writes four numbers: live, its peak, held, and its peak.
 const char* milaStatistics(int device, std::size_t* figures) {

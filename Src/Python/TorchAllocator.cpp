@@ -79,14 +79,16 @@ public:
 
     c10::DataPtr allocate(std::size_t bytes) override {
         const DeviceIndex device = currentDevice();
-        void* pointer = onStream(c10::cuda::getCurrentCUDAStream(device), [&](const StreamRef& stream) { return take(bytes, device, stream); });
+        void* pointer = onStream(c10::cuda::getCurrentCUDAStream(device),
+                                 [&](const StreamRef& stream) { return take(bytes, device, stream); });
         return {pointer, pointer, &release, c10::Device(c10::kCUDA, device)};
     }
 
     void* raw_alloc(std::size_t bytes) override { return allocate(bytes).release_context(); }
 
     void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
-        return stream == c10::cuda::getCurrentCUDAStream().stream() ? raw_alloc(bytes) : take(bytes, currentDevice(), stream);
+        return stream == c10::cuda::getCurrentCUDAStream().stream() ? raw_alloc(bytes)
+                                                                    : take(bytes, currentDevice(), stream);
     }
 
     void raw_delete(void* pointer) override { release(pointer); }
@@ -95,7 +97,9 @@ public:
     using Torch::CUDAAllocator::recordStream;
     void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream user) override {
         if (pointer.get() != nullptr && pointer.get_deleter() == &release) {
-            onStream(user, [&](const StreamRef& stream) { at(pointer.device().index()).resource.recordUse(pointer.get(), stream); });
+            onStream(user, [&](const StreamRef& stream) {
+                at(pointer.device().index()).resource.recordUse(pointer.get(), stream);
+            });
         }
     }
 
@@ -105,8 +109,10 @@ public:
         }
     }
 
-    // A graph keeps its own memory for as long as it lives, so PyTorch's graph pools need only say when one is captured.
-    void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool, std::function<bool(cudaStream_t)> /*filter*/) override {
+    // A graph keeps its own memory for as long as it lives, so PyTorch's graph pools need only say when one is
+    // captured.
+    void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool,
+                             std::function<bool(cudaStream_t)> /*filter*/) override {
         const std::scoped_lock lock(mutex_);
         captures_[pool] = announceCapture();
     }
@@ -120,7 +126,8 @@ public:
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
         TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "a memory fraction must be from 0 to 1, not ", fraction);
-        at(device).resource.setLimit(fraction < 1 ? std::optional(static_cast<std::size_t>(fraction * totalOf(device))) : std::nullopt);
+        at(device).resource.setLimit(fraction < 1 ? std::optional(static_cast<std::size_t>(fraction * totalOf(device)))
+                                                  : std::nullopt);
     }
 
     double getMemoryFraction(DeviceIndex device) override {
@@ -133,12 +140,15 @@ public:
         const MemoryStatistics ours = device.resource.statistics();
         const auto figure = [](auto current, auto peak, auto ever) {
             const auto number = [](auto value) { return static_cast<std::int64_t>(value); };
-            return c10::CachingAllocator::StatArray{{{number(current), number(peak), number(ever), std::max<std::int64_t>(number(ever) - number(current), 0)}}};
+            return c10::CachingAllocator::StatArray{{{number(current), number(peak), number(ever),
+                                                      std::max<std::int64_t>(number(ever) - number(current), 0)}}};
         };
         Torch::DeviceStats theirs;
-        theirs.allocated_bytes = theirs.active_bytes = theirs.requested_bytes = figure(ours.liveBytes, ours.peakLiveBytes, device.bytesEver.load());
+        theirs.allocated_bytes = theirs.active_bytes = theirs.requested_bytes =
+            figure(ours.liveBytes, ours.peakLiveBytes, device.bytesEver.load());
         theirs.reserved_bytes = figure(ours.heldBytes, ours.peakHeldBytes, 0);
-        theirs.allocation = theirs.active = figure(ours.liveBlocks, 0, static_cast<std::int64_t>(ours.allocations) - device.allocationsAtReset);
+        theirs.allocation = theirs.active =
+            figure(ours.liveBlocks, 0, static_cast<std::int64_t>(ours.allocations) - device.allocationsAtReset);
         theirs.num_ooms = device.failures;
         theirs.max_split_size = -1;
         return theirs;
@@ -162,10 +172,14 @@ public:
         observers_.push_back(std::move(observer));
     }
 
-    void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override { at(owner).resource.enablePeerAccess(device); }
+    void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
+        at(owner).resource.enablePeerAccess(device);
+    }
 
-    cudaError_t memcpyAsync(void* to, int toDevice, const void* from, int fromDevice, std::size_t bytes, cudaStream_t stream, bool /*peers*/) override {
-        return toDevice == fromDevice ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream) : cudaMemcpyPeerAsync(to, toDevice, from, fromDevice, bytes, stream);
+    cudaError_t memcpyAsync(void* to, int toDevice, const void* from, int fromDevice, std::size_t bytes,
+                            cudaStream_t stream, bool /*peers*/) override {
+        return toDevice == fromDevice ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)
+                                      : cudaMemcpyPeerAsync(to, toDevice, from, fromDevice, bytes, stream);
     }
 
     void copy_data(void* to, const void* from, std::size_t bytes) const override {
@@ -185,25 +199,39 @@ public:
         }
     }
 
-    void recordHistory(bool enabled, Torch::CreateContextFn /*context*/, std::size_t /*entries*/, Torch::RecordContext /*when*/, bool /*clear*/, const std::vector<std::string>& /*skipped*/) override {
+    void recordHistory(bool enabled, Torch::CreateContextFn /*context*/, std::size_t /*entries*/,
+                       Torch::RecordContext /*when*/, bool /*clear*/,
+                       const std::vector<std::string>& /*skipped*/) override {
         if (enabled) {
             refuse("memory history", tracingAdvice);
         }
     }
 
     Torch::SnapshotInfo snapshot(MempoolId_t /*pool*/, bool /*traces*/) override { refuse("snapshots", tracingAdvice); }
-    void attachAllocatorTraceTracker(Torch::AllocatorTraceTracker /*tracker*/) override { refuse("trace trackers", tracingAdvice); }
+    void attachAllocatorTraceTracker(Torch::AllocatorTraceTracker /*tracker*/) override {
+        refuse("trace trackers", tracingAdvice);
+    }
     void* getBaseAllocation(void* /*pointer*/, std::size_t* /*bytes*/) override { refuse("CUDA IPC", sharingAdvice); }
     Torch::ShareableHandle shareIpcHandle(void* /*pointer*/) override { refuse("CUDA IPC", sharingAdvice); }
-    std::shared_ptr<Torch::AllocatorState> getCheckpointState(DeviceIndex /*device*/, MempoolId_t /*pool*/) override { refuse("graph trees", graphAdvice); }
-    Torch::CheckpointDelta setCheckpointPoolState(DeviceIndex /*device*/, std::shared_ptr<Torch::AllocatorState> /*state*/) override { refuse("graph trees", graphAdvice); }
+    std::shared_ptr<Torch::AllocatorState> getCheckpointState(DeviceIndex /*device*/, MempoolId_t /*pool*/) override {
+        refuse("graph trees", graphAdvice);
+    }
+    Torch::CheckpointDelta setCheckpointPoolState(DeviceIndex /*device*/,
+                                                  std::shared_ptr<Torch::AllocatorState> /*state*/) override {
+        refuse("graph trees", graphAdvice);
+    }
 
 private:
-    static double totalOf(DeviceIndex device) { return static_cast<double>(CudaDeviceProps::of(device).totalGlobalMem); }
-    [[nodiscard]] DeviceIndex currentDevice() const { return devices_.size() == 1 ? DeviceIndex{0} : c10::cuda::current_device(); }
+    static double totalOf(DeviceIndex device) {
+        return static_cast<double>(CudaDeviceProps::of(device).totalGlobalMem);
+    }
+    [[nodiscard]] DeviceIndex currentDevice() const {
+        return devices_.size() == 1 ? DeviceIndex{0} : c10::cuda::current_device();
+    }
 
     Device& at(int device) {
-        TORCH_CHECK(device >= 0 && device < std::ssize(devices_), "there is no device ", device, ", or torch.cuda.init() has not run");
+        TORCH_CHECK(device >= 0 && device < std::ssize(devices_), "there is no device ", device,
+                    ", or torch.cuda.init() has not run");
         return devices_[static_cast<std::size_t>(device)];
     }
 
@@ -219,7 +247,8 @@ private:
             const auto observers = observers_;
             lock.unlock();
             for (const auto& observer : observers) {
-                observer(index, bytes, CudaDeviceProps::of(index).totalGlobalMem, error.figures().freeBytes.value_or(0));
+                observer(index, bytes, CudaDeviceProps::of(index).totalGlobalMem,
+                         error.figures().freeBytes.value_or(0));
             }
             C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. MilaCompute is ", error.what()));
         }
@@ -231,9 +260,12 @@ private:
         try {
             if (pointer != nullptr) {
                 const auto device = static_cast<DeviceIndex>(self.devices_.size() == 1 ? 0 : Detail::deviceOf(pointer));
-                onStream(c10::cuda::getCurrentCUDAStream(device), [&](const StreamRef& stream) { self.at(device).resource.deallocateAsync(pointer, unknownSize, stream); });
+                onStream(c10::cuda::getCurrentCUDAStream(device), [&](const StreamRef& stream) {
+                    self.at(device).resource.deallocateAsync(pointer, unknownSize, stream);
+                });
             }
-        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): CUDA has ended, by exit, fork or fault, and the memory with it.
+        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): CUDA has ended, by exit, fork or fault, and
+                                          // the memory with it.
         }
     }
 

@@ -23,7 +23,8 @@ template <class... Resources> void listTraits() {
         std::size_t row = 0;
         forEachTrait<R>([&](const char* name, auto value) {
             std::string& text = row < rows.size() ? rows[row] : rows.emplace_back(fmt::format("{:<30}", name));
-            text += fmt::format("{:>9}", std::same_as<decltype(value), bool> ? (value != 0 ? "yes" : "-") : fmt::to_string(value));
+            text += fmt::format("{:>9}", std::same_as<decltype(value), bool> ? (value != 0 ? "yes" : "-")
+                                                                             : fmt::to_string(value));
             ++row;
         });
     };
@@ -60,8 +61,9 @@ bool demo(const Trace& trace) {
     for (std::size_t step = 0; step < training.losses.size(); step += 100) {
         fmt::print("step {:>3}  loss {:.5f}\n", step, training.losses[step]);
     }
-    fmt::print("{} allocations, {} driver calls; at the peak, {} of weights and {} of activations\n", training.pool.allocations, training.pool.driverCalls,
-               bytesAsText(training.weights.peakLiveBytes), bytesAsText(training.activations.peakLiveBytes));
+    fmt::print("{} allocations, {} driver calls; at the peak, {} of weights and {} of activations\n",
+               training.pool.allocations, training.pool.driverCalls, bytesAsText(training.weights.peakLiveBytes),
+               bytesAsText(training.activations.peakLiveBytes));
 
     ReplayOptions options;
     options.dryRun = !cudaIsAvailable();

@@ -14,16 +14,20 @@ constexpr std::size_t longestLine = 65536;
 
 std::string_view trimmed(std::string_view text, std::string_view junk) {
     const std::size_t first = text.find_first_not_of(junk);
-    return first == std::string_view::npos ? std::string_view() : text.substr(first, text.find_last_not_of(junk) - first + 1);
+    return first == std::string_view::npos ? std::string_view()
+                                           : text.substr(first, text.find_last_not_of(junk) - first + 1);
 }
 
 } // namespace
 
 std::string readFile(const std::filesystem::path& path, std::uintmax_t mostBytes) {
-    const auto tooLarge = [mostBytes] { return std::invalid_argument(fmt::format("the file is larger than the limit of {} MiB", mostBytes >> 20)); };
+    const auto tooLarge = [mostBytes] {
+        return std::invalid_argument(fmt::format("the file is larger than the limit of {} MiB", mostBytes >> 20));
+    };
     std::string text;
     if (std::filesystem::is_regular_file(path)) {
-        text.reserve(std::filesystem::file_size(path) <= mostBytes ? std::filesystem::file_size(path) : throw tooLarge());
+        text.reserve(std::filesystem::file_size(path) <= mostBytes ? std::filesystem::file_size(path)
+                                                                   : throw tooLarge());
     }
     std::ifstream file(path, std::ios::binary);
     for (std::string chunk(longestLine, '\0'); file.read(chunk.data(), std::ssize(chunk)) || file.gcount() > 0;) {
@@ -91,7 +95,8 @@ std::uint64_t Lines::number(std::string_view field, std::string_view what, std::
     const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), value);
     if (error != std::errc() || end != field.data() + field.size() || value > most) {
         const bool rounded = field.find("E+") != std::string_view::npos || field.find("e+") != std::string_view::npos;
-        fail(fmt::format("{} must be a whole number from 0 to {}, in plain digits{}", what, most, rounded ? " (a spreadsheet has rounded this one)" : ""));
+        fail(fmt::format("{} must be a whole number from 0 to {}, in plain digits{}", what, most,
+                         rounded ? " (a spreadsheet has rounded this one)" : ""));
     }
     return value;
 }

@@ -31,7 +31,8 @@ Exit runReplay(Arguments& arguments) {
     arguments.replay.dryRun = arguments.replay.dryRun || (!arguments.namesDevice && !cudaIsAvailable());
     const ReplayResult result = replay(trace, arguments.replay);
     if (!arguments.report.empty()) {
-        const std::string page = reportPage(std::filesystem::path(arguments.file).filename().string(), trace, arguments.replay, result);
+        const std::string page =
+            reportPage(std::filesystem::path(arguments.file).filename().string(), trace, arguments.replay, result);
         Detail::System::File::toWrite(arguments.report).append(page);
     }
     fmt::print("{}", arguments.json ? replayAsJson(trace, result) : replayAsText(trace, result));
@@ -65,11 +66,17 @@ Exit run(int argc, char** argv) {
 
     auto* replay = app.add_subcommand("replay", "Run a trace's allocations through the pool");
     replay->add_option("trace", arguments.file, "A trace, or an RMM log")->required();
-    auto* dryRun = replay->add_flag("--dry-run", arguments.replay.dryRun, "Use addresses alone; the default where there is no GPU");
+    auto* dryRun = replay->add_flag("--dry-run", arguments.replay.dryRun,
+                                    "Use addresses alone; the default where there is no GPU");
     const auto* device = replay->add_option("--device", arguments.replay.device, "The GPU to use")->excludes(dryRun);
-    replay->add_option("--passes", arguments.replay.passes, "How often to run it")->check(CLI::Range(1, 100000))->capture_default_str();
-    replay->add_option("--limit", arguments.replay.limit, "Ask whether it fits in this much: bytes, or as 24GiB")->transform(CLI::AsSizeValue(true).description(""))->type_name("BYTES");
-    replay->add_option("--memory", arguments.memory, "Of a trace with several memories, the one whose name contains this");
+    replay->add_option("--passes", arguments.replay.passes, "How often to run it")
+        ->check(CLI::Range(1, 100000))
+        ->capture_default_str();
+    replay->add_option("--limit", arguments.replay.limit, "Ask whether it fits in this much: bytes, or as 24GiB")
+        ->transform(CLI::AsSizeValue(true).description(""))
+        ->type_name("BYTES");
+    replay->add_option("--memory", arguments.memory,
+                       "Of a trace with several memories, the one whose name contains this");
     replay->add_option("--report", arguments.report, "Write an HTML page on where the memory goes")->type_name("FILE");
     replay->add_flag("--json", arguments.json, "Print JSON");
 

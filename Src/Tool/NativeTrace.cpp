@@ -25,8 +25,12 @@ void readName(Lines& lines, std::string_view number, std::vector<std::string>& n
 
 void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
     const auto& fields = lines.split(separators);
-    const auto is = [&](std::string_view letter, std::size_t plain, std::size_t full) { return sameWord(fields[0], letter) && fields.size() == (recorded ? full : plain); };
-    const auto stream = [&] { return recorded ? (static_cast<void>(lines.number(fields[2], "a stream", anyNumber)), fields[2]) : "0"; };
+    const auto is = [&](std::string_view letter, std::size_t plain, std::size_t full) {
+        return sameWord(fields[0], letter) && fields.size() == (recorded ? full : plain);
+    };
+    const auto stream = [&] {
+        return recorded ? (static_cast<void>(lines.number(fields[2], "a stream", anyNumber)), fields[2]) : "0";
+    };
     if (is("a", 2, 5)) {
         const std::uint64_t bytes = lines.number(fields[1], "a size", Trace::largestBlock);
         const std::size_t memory = recorded ? lines.number(fields[3], "a memory", builder.memories.size() - 1) : 0;
@@ -37,7 +41,8 @@ void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
     } else if (recorded && fields.size() > 1 && (sameWord(fields[0], "m") || sameWord(fields[0], "b"))) {
         readName(lines, fields[1], sameWord(fields[0], "m") ? builder.memories : builder.trace.budgets);
     } else if (!is("s", 1, 1)) {
-        lines.fail(recorded ? "expected `a BYTES STREAM MEMORY BUDGET`, `f BLOCK STREAM`, `s`, or a name" : "expected `a BYTES`, `f BLOCK` or `s`");
+        lines.fail(recorded ? "expected `a BYTES STREAM MEMORY BUDGET`, `f BLOCK STREAM`, `s`, or a name"
+                            : "expected `a BYTES`, `f BLOCK` or `s`");
     }
 }
 
@@ -48,8 +53,10 @@ void readNativeTrace(Lines& lines, TraceBuilder& builder) {
     const bool recorded = header.size() == 2 && sameWord(header[0], "mila-trace");
     if (!recorded) {
         readEvent(lines, false, builder);
-    } else if (const auto version = lines.number(header[1], "the version", anyNumber); version == 0 || version > newestVersion) {
-        lines.fail(fmt::format("this MilaCompute reads version {} of the format, and a later one needs a newer release", newestVersion));
+    } else if (const auto version = lines.number(header[1], "the version", anyNumber);
+               version == 0 || version > newestVersion) {
+        lines.fail(fmt::format("this MilaCompute reads version {} of the format, and a later one needs a newer release",
+                               newestVersion));
     }
     while (lines.next()) {
         try {

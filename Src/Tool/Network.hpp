@@ -42,17 +42,23 @@ template <class R, class Finish> struct Product {
 
 /// Column 0 is held at one, which gives the next layer its bias.
 struct Activate {
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t /*row*/, std::size_t column) const { return column == 0 ? 1 : std::tanh(sum); }
+    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t /*row*/, std::size_t column) const {
+        return column == 0 ? 1 : std::tanh(sum);
+    }
 };
 
 template <class R> struct Miss {
     TensorView<float, R, 2> wanted;
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const { return sum - wanted(row, column); }
+    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
+        return sum - wanted(row, column);
+    }
 };
 
 template <class R> struct ThroughActivation {
     TensorView<float, R, 2> activation;
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const { return sum * (1 - activation(row, column) * activation(row, column)); }
+    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
+        return sum * (1 - activation(row, column) * activation(row, column));
+    }
 };
 
 /// Gradient descent with momentum: moves the weight, and returns its new velocity.
@@ -78,7 +84,9 @@ template <class R, class Launch> Training train(const R& resource, const StreamR
     constexpr std::size_t budgetBytes = 1 << 20;
     const Budget forWeights("weights", budgetBytes, resource);
     const Budget forActivations("activations", budgetBytes, resource);
-    const auto multiply = [&](View out, View a, View b, auto finish) { launch(out.size(), Product<R, decltype(finish)>{out, a, b, finish}); };
+    const auto multiply = [&](View out, View a, View b, auto finish) {
+        launch(out.size(), Product<R, decltype(finish)>{out, a, b, finish});
+    };
 
     std::mt19937 random(1);
     std::uniform_real_distribution<float> uniform(-1, 1);
@@ -86,7 +94,8 @@ template <class R, class Launch> Training train(const R& resource, const StreamR
     std::vector<Matrix> velocities;
     for (std::size_t layer = 0; layer + 1 < widths.size(); ++layer) {
         HostMatrix start({widths[layer], widths[layer + 1]});
-        std::generate_n(start.data(), start.size(), [&] { return uniform(random) * std::sqrt(6.0F / static_cast<float>(widths[layer])); });
+        std::generate_n(start.data(), start.size(),
+                        [&] { return uniform(random) * std::sqrt(6.0F / static_cast<float>(widths[layer])); });
         copy(start, weights.emplace_back(start.shape(), forWeights, stream), stream);
         fill(velocities.emplace_back(start.shape(), forWeights, stream), 0, stream);
     }
@@ -117,7 +126,8 @@ template <class R, class Launch> Training train(const R& resource, const StreamR
         for (std::size_t layer = weights.size(); layer-- > 0;) {
             const View below = take(widths[layer]);
             multiply(below, gradient, weights[layer].view().transposed(), ThroughActivation<R>{inputs[layer]});
-            multiply(velocities[layer].view(), inputs[layer].transposed(), gradient, Descend<R>{weights[layer].view(), velocities[layer].view(), 0.05F / batch});
+            multiply(velocities[layer].view(), inputs[layer].transposed(), gradient,
+                     Descend<R>{weights[layer].view(), velocities[layer].view(), 0.05F / batch});
             gradient = below;
         }
 

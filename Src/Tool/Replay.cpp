@@ -27,7 +27,9 @@ public:
     }
 
     void* allocate(std::size_t bytes, std::size_t stream) { return resource_.allocateAsync(bytes, streams_[stream]); }
-    void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept { resource_.deallocateAsync(pointer, bytes, streams_[stream]); }
+    void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {
+        resource_.deallocateAsync(pointer, bytes, streams_[stream]);
+    }
     Pool& pool() noexcept { return resource_.pool(); }
 
 private:
@@ -57,7 +59,8 @@ private:
     bool shown_ = false;
 };
 
-template <class Allocator> ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trace, const ReplayOptions& options) {
+template <class Allocator>
+ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trace, const ReplayOptions& options) {
     constexpr std::size_t eventsPerUpdate = 8192;
     Pool& pool = allocator.pool();
     std::vector<void*> pointers(trace.allocations());
@@ -75,10 +78,12 @@ template <class Allocator> ReplayResult replayOn(Allocator& allocator, std::stri
             const std::uint64_t calls = pool.statistics().driverCalls;
             double nanoseconds = 0;
             for (std::size_t at = 0, count = trace.events.size(); at < count; at += eventsPerUpdate) {
-                nanoseconds += play(std::span(trace.events).subspan(at, std::min(eventsPerUpdate, count - at)), pointers, allocator);
+                nanoseconds += play(std::span(trace.events).subspan(at, std::min(eventsPerUpdate, count - at)),
+                                    pointers, allocator);
                 progress.show((pass + static_cast<double>(at) / static_cast<double>(count)) / options.passes);
             }
-            result.passes.push_back({nanoseconds / static_cast<double>(trace.allocations()), pool.statistics().driverCalls - calls});
+            result.passes.push_back(
+                {nanoseconds / static_cast<double>(trace.allocations()), pool.statistics().driverCalls - calls});
         }
     } catch (const OutOfMemory& error) {
         result.refusal = error.what();
@@ -92,14 +97,16 @@ template <class Allocator> ReplayResult replayOn(Allocator& allocator, std::stri
 
 } // namespace
 
-DryRun::DryRun(std::size_t streams) : pool_(poolSettings<CudaDeviceMemoryResource>("device memory"), std::make_unique<DryRunSource>()) {
+DryRun::DryRun(std::size_t streams)
+    : pool_(poolSettings<CudaDeviceMemoryResource>("device memory"), std::make_unique<DryRunSource>()) {
     std::generate_n(std::back_inserter(streams_), streams, [] { return std::make_shared<HostTimeline>(); });
     pool_.setLimit(largestDryRun);
 }
 
 ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
     if (!options.dryRun) {
-        [[maybe_unused]] const std::string& name = CudaDeviceProps::of(options.device).name; // Or it says why there is no GPU.
+        [[maybe_unused]] const std::string& name =
+            CudaDeviceProps::of(options.device).name; // Or it says why there is no GPU.
         if constexpr (MILA_COMPUTE_HAS_CUDA) {
             OnGpu<CudaDeviceMemoryResource> gpu(options.device, trace.streams.size());
             return replayOn(gpu, name, trace, options);
@@ -112,17 +119,23 @@ ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
 std::string bytesAsText(std::size_t bytes) {
     constexpr std::array units{"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     const auto unit = static_cast<std::size_t>(std::bit_width(bytes | 1U) - 1) / 10;
-    return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / static_cast<double>(std::size_t{1} << (10 * unit)), unit == 0 ? 0 : 2, units[unit]);
+    return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / static_cast<double>(std::size_t{1} << (10 * unit)),
+                       unit == 0 ? 0 : 2, units[unit]);
 }
 
 std::string replayAsText(const Trace& trace, const ReplayResult& result) {
     const MemoryStatistics& figures = result.statistics;
-    std::string text = fmt::format("{} allocations on {} stream{} ({})\n  peak live   {}\n  peak held   {}\n  waste       {:.2f}%\n", trace.allocations(), trace.streams.size(),
-        trace.streams.size() == 1 ? "" : "s", result.place, bytesAsText(figures.peakLiveBytes), bytesAsText(figures.peakHeldBytes), figures.waste() * 100);
+    std::string text =
+        fmt::format("{} allocations on {} stream{} ({})\n  peak live   {}\n  peak held   {}\n  waste       {:.2f}%\n",
+                    trace.allocations(), trace.streams.size(), trace.streams.size() == 1 ? "" : "s", result.place,
+                    bytesAsText(figures.peakLiveBytes), bytesAsText(figures.peakHeldBytes), figures.waste() * 100);
     for (std::size_t number = 0; const auto& pass : result.passes) {
-        text += fmt::format("  pass {:<6} {:.1f} ns a pair, {} driver calls\n", ++number, pass.nanosecondsPerPair, pass.driverCalls);
+        text += fmt::format("  pass {:<6} {:.1f} ns a pair, {} driver calls\n", ++number, pass.nanosecondsPerPair,
+                            pass.driverCalls);
     }
-    const auto note = [&text](std::size_t count, std::string_view what) { text += count != 0 ? fmt::format("{}: {}\n", what, count) : ""; };
+    const auto note = [&text](std::size_t count, std::string_view what) {
+        text += count != 0 ? fmt::format("{}: {}\n", what, count) : "";
+    };
     note(trace.liveAtEnd, "Blocks still live at the end, and freed there");
     note(trace.unmatchedFrees, "Frees of blocks from before the recording, left out");
     note(trace.failedAllocations, "Failed allocations, left out");

@@ -12,7 +12,8 @@ namespace Mila::Tool {
 using namespace Dnn::Compute;
 
 /// Makes the calls of some events, and returns the nanoseconds that they took. `pointers` has a place for each block.
-template <class Allocator> double play(std::span<const Trace::Event> events, std::span<void*> pointers, Allocator& allocator) {
+template <class Allocator>
+double play(std::span<const Trace::Event> events, std::span<void*> pointers, Allocator& allocator) {
     const auto start = std::chrono::steady_clock::now();
     for (const Trace::Event& event : events) {
         if (event.frees) {

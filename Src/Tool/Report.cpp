@@ -34,7 +34,8 @@ Profile profile(const Trace& trace, const ReplayOptions& options) {
         live = event.frees ? live - event.bytes : live + event.bytes;
         result.points.resize(done * std::min(plotPoints, trace.events.size()) / trace.events.size() + 1);
         Profile::Point& point = result.points.back();
-        point = {std::min(point.lowestLive, live), std::max(point.live, live), std::max(point.held, run.pool().heldBytes())};
+        point = {std::min(point.lowestLive, live), std::max(point.live, live),
+                 std::max(point.held, run.pool().heldBytes())};
         if (++done; live > result.peakLive) {
             result.peakLive = live;
             result.eventsToPeak = done;
@@ -46,7 +47,8 @@ Profile profile(const Trace& trace, const ReplayOptions& options) {
 std::string escaped(std::string_view text) {
     std::string safe;
     for (const char c : text) {
-        safe += std::string_view("&<>\"'").find(c) != std::string_view::npos ? fmt::format("&#{};", int{c}) : std::string(1, c);
+        safe += std::string_view("&<>\"'").find(c) != std::string_view::npos ? fmt::format("&#{};", int{c})
+                                                                             : std::string(1, c);
     }
     return safe;
 }
@@ -62,8 +64,12 @@ std::string plot(const Profile& profile, std::size_t events) {
     }
     const std::size_t tick = std::max<std::size_t>(std::bit_ceil(highest / 7), 1);
     const std::size_t top = (highest + tick - 1) / tick * tick;
-    const auto y = [top](std::size_t bytes) { return bottom - height * static_cast<double>(bytes) / static_cast<double>(top); };
-    const auto x = [events](std::size_t index) { return left + width * static_cast<double>(index) / static_cast<double>(std::min(plotPoints, events)); };
+    const auto y = [top](std::size_t bytes) {
+        return bottom - height * static_cast<double>(bytes) / static_cast<double>(top);
+    };
+    const auto x = [events](std::size_t index) {
+        return left + width * static_cast<double>(index) / static_cast<double>(std::min(plotPoints, events));
+    };
     const auto steps = [&](std::size_t Profile::Point::* value) {
         std::string path = fmt::format("M{} {}", left, bottom);
         for (std::size_t index = 0; const auto& point : profile.points) {
@@ -71,14 +77,21 @@ std::string plot(const Profile& profile, std::size_t events) {
         }
         return path;
     };
-    std::string svg = R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1000 330" font-family="sans-serif" font-size="13" role="img" aria-label="Live and held memory over time"><rect width="1000" height="330" fill="#fff"/>)";
+    std::string svg =
+        R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1000 330" font-family="sans-serif" font-size="13" role="img" aria-label="Live and held memory over time"><rect width="1000" height="330" fill="#fff"/>)";
     for (std::size_t bytes = 0; bytes <= top; bytes += tick) {
-        svg += fmt::format(R"(<path d="M{0} {1:.1f}h{2}" stroke="#ddd"/><text x="{0}" y="{1:.1f}" dx="-6" dy="4" text-anchor="end">{3}</text>)", left, y(bytes), width, bytesAsText(bytes));
+        svg += fmt::format(
+            R"(<path d="M{0} {1:.1f}h{2}" stroke="#ddd"/><text x="{0}" y="{1:.1f}" dx="-6" dy="4" text-anchor="end">{3}</text>)",
+            left, y(bytes), width, bytesAsText(bytes));
     }
-    svg += fmt::format(R"(<path d="{}V{}" fill="#9ec5e8"/><path d="{}V{}" fill="#3f83c0"/><path d="{}" fill="none" stroke="#d9480f" stroke-width="2"/>)",
-                       steps(&Profile::Point::live), bottom, steps(&Profile::Point::lowestLive), bottom, steps(&Profile::Point::held));
-    return svg + fmt::format(R"svg(<text x="80" y="22" fill="#d9480f">━ held</text><text x="150" y="22" fill="#2b6aa3">■ live (light: its range within one point)</text>)svg"
-                             R"(<text x="80" y="312">0</text><text x="530" y="312" text-anchor="middle">allocations and frees</text><text x="980" y="312" text-anchor="end">{}</text></svg>)", events);
+    svg += fmt::format(
+        R"(<path d="{}V{}" fill="#9ec5e8"/><path d="{}V{}" fill="#3f83c0"/><path d="{}" fill="none" stroke="#d9480f" stroke-width="2"/>)",
+        steps(&Profile::Point::live), bottom, steps(&Profile::Point::lowestLive), bottom, steps(&Profile::Point::held));
+    return svg +
+           fmt::format(
+               R"svg(<text x="80" y="22" fill="#d9480f">━ held</text><text x="150" y="22" fill="#2b6aa3">■ live (light: its range within one point)</text>)svg"
+               R"(<text x="80" y="312">0</text><text x="530" y="312" text-anchor="middle">allocations and frees</text><text x="980" y="312" text-anchor="end">{}</text></svg>)",
+               events);
 }
 
 struct Row {
@@ -93,7 +106,8 @@ std::string table(std::string_view title, std::string_view heads, std::vector<Ro
     std::size_t rest = peak;
     const auto add = [&](const Row& row) {
         const double share = static_cast<double>(row.bytes) / static_cast<double>(peak);
-        html += fmt::format(R"(<tr>{}<td>{}<td><meter value="{:.4f}"></meter> {:.1f}%)", row.cells, bytesAsText(row.bytes), share, share * 100);
+        html += fmt::format(R"(<tr>{}<td>{}<td><meter value="{:.4f}"></meter> {:.1f}%)", row.cells,
+                            bytesAsText(row.bytes), share, share * 100);
         rest -= row.bytes;
     };
     for (const Row& row : std::span(rows).first(std::min(rows.size(), rowsShown))) {
@@ -115,7 +129,8 @@ std::string peakTables(const Trace& trace, const Profile& profile) {
     std::erase(live, nullptr);
     const auto rowsFor = [](const std::vector<std::string>& names) {
         std::vector<Row> rows;
-        std::ranges::transform(names, std::back_inserter(rows), [](const std::string& name) { return Row{"<td>" + escaped(name)}; });
+        std::ranges::transform(names, std::back_inserter(rows),
+                               [](const std::string& name) { return Row{"<td>" + escaped(name)}; });
         return rows;
     };
     auto budgets = rowsFor(trace.budgets);
@@ -127,16 +142,19 @@ std::string peakTables(const Trace& trace, const Profile& profile) {
         budget.bytes += block->bytes;
         streams[block->stream].bytes += block->bytes;
         if (blocks.size() < rowsShown) {
-            blocks.push_back({fmt::format("<td>{}{}{}", block->block, budget.cells, streams[block->stream].cells), block->bytes});
+            blocks.push_back(
+                {fmt::format("<td>{}{}{}", block->block, budget.cells, streams[block->stream].cells), block->bytes});
         }
     }
-    return table("Budgets at the peak", "<th>Budget", budgets, profile.peakLive) + table("Streams at the peak", "<th>Stream", streams, profile.peakLive) +
+    return table("Budgets at the peak", "<th>Budget", budgets, profile.peakLive) +
+           table("Streams at the peak", "<th>Stream", streams, profile.peakLive) +
            table("The largest blocks at the peak", "<th>Block<th>Budget<th>Stream", blocks, profile.peakLive);
 }
 
 } // namespace
 
-std::string reportPage(std::string_view title, const Trace& trace, const ReplayOptions& options, const ReplayResult& result) {
+std::string reportPage(std::string_view title, const Trace& trace, const ReplayOptions& options,
+                       const ReplayResult& result) {
     const Profile firstPass = profile(trace, options);
     return fmt::format(R"(<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{0}</title>
@@ -152,7 +170,9 @@ td:nth-last-child(-n+2) {{ white-space: nowrap }}
 <h2>Memory over the first pass</h2>
 {2}
 {3}</html>
-)", escaped(title), escaped(replayAsText(trace, result)), plot(firstPass, trace.events.size()), peakTables(trace, firstPass));
+)",
+                       escaped(title), escaped(replayAsText(trace, result)), plot(firstPass, trace.events.size()),
+                       peakTables(trace, firstPass));
 }
 
 } // namespace Mila::Tool

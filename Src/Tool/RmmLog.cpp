@@ -10,7 +10,8 @@ namespace Mila::Tool {
 namespace {
 
 std::size_t columnOf(const std::vector<std::string_view>& header, std::string_view name) {
-    return static_cast<std::size_t>(std::ranges::find_if(header, [name](auto field) { return sameWord(field, name); }) - header.begin());
+    return static_cast<std::size_t>(std::ranges::find_if(header, [name](auto field) { return sameWord(field, name); }) -
+                                    header.begin());
 }
 
 /// One spelling for each address: lower case, with no prefix and no leading zeros.
@@ -60,7 +61,8 @@ void readRmmLog(Lines& lines, char separator, TraceBuilder& builder) {
             }
         } else if (sameWord(row[action], "allocate")) {
             const std::uint64_t bytes = lines.number(row[size], "a size", Trace::largestBlock);
-            if (const std::string address = addressOf(lines, row[pointer]); address != "0") { // Null answers a request for nothing.
+            if (const std::string address = addressOf(lines, row[pointer]);
+                address != "0") { // Null answers a request for nothing.
                 const std::string queue = addressOf(lines, row[stream]);
                 // RMM logs a free before it frees, so a live address cannot come again.
                 if (!live.emplace(address, builder.allocate(bytes, queue)).second) {

@@ -19,7 +19,8 @@ std::uint16_t TraceBuilder::numberOf(std::string_view stream) {
     return streams_.emplace(stream, streams_.size()).first->second;
 }
 
-std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory, std::size_t budget) {
+std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory,
+                                     std::size_t budget) {
     const auto block = static_cast<std::uint32_t>(blocks_.size()); // The limit on a file's size keeps it in range.
     blocks_.push_back({bytes, numberOf(stream), static_cast<std::uint16_t>(memory), true});
     trace.budgetOf.push_back(static_cast<std::uint16_t>(budget));
@@ -29,7 +30,8 @@ std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view strea
 
 void TraceBuilder::free(std::uint64_t block, std::string_view stream) {
     if (block >= blocks_.size() || !blocks_[block].live) {
-        lines_->fail(fmt::format("block {} {}", block, block < blocks_.size() ? "was freed before" : "has not been allocated"));
+        lines_->fail(
+            fmt::format("block {} {}", block, block < blocks_.size() ? "was freed before" : "has not been allocated"));
     }
     trace.events.push_back({blocks_[block].bytes, static_cast<std::uint32_t>(block), numberOf(stream), true});
     blocks_[block].live = false;
@@ -43,16 +45,21 @@ std::size_t TraceBuilder::choose(std::string_view memory) {
         live[index] += event.frees ? -static_cast<double>(event.bytes) : static_cast<double>(event.bytes);
         peak[index] = std::max(peak[index].value_or(0), live[index]);
     }
-    const auto merit = [&](std::size_t index) { return std::tuple(memories[index] == memory, memories[index].starts_with("device"), peak[index]); };
+    const auto merit = [&](std::size_t index) {
+        return std::tuple(memories[index] == memory, memories[index].starts_with("device"), peak[index]);
+    };
     std::optional<std::size_t> best;
     for (std::size_t index = 0; index < memories.size(); ++index) {
         if (peak[index]) {
             trace.otherMemories.push_back(memories[index]);
-            best = memories[index].find(memory) != std::string::npos && (!best || merit(index) > merit(*best)) ? index : best;
+            best = memories[index].find(memory) != std::string::npos && (!best || merit(index) > merit(*best)) ? index
+                                                                                                               : best;
         }
     }
     if (!best) {
-        throw std::invalid_argument(blocks_.empty() ? "the trace has no allocation" : fmt::format("the trace has no memory named {:?}, only {}", memory, trace.otherMemories));
+        throw std::invalid_argument(
+            blocks_.empty() ? "the trace has no allocation"
+                            : fmt::format("the trace has no memory named {:?}, only {}", memory, trace.otherMemories));
     }
     std::erase(trace.otherMemories, trace.memory = memories[*best]);
     return *best;
@@ -86,7 +93,8 @@ Trace TraceBuilder::finish(std::string_view memory) && {
 
 Trace parseTrace(std::string_view text, std::string_view memory) {
     if (text.starts_with('\x80')) {
-        throw std::invalid_argument("this is a pickle: convert a PyTorch snapshot with `python -m mila_compute SNAPSHOT TRACE`");
+        throw std::invalid_argument(
+            "this is a pickle: convert a PyTorch snapshot with `python -m mila_compute SNAPSHOT TRACE`");
     }
     constexpr int titleLines = 10;
     Lines lines(text);
@@ -103,6 +111,8 @@ Trace parseTrace(std::string_view text, std::string_view memory) {
     return std::move(builder).finish(memory);
 }
 
-Trace readTrace(const std::filesystem::path& path, std::string_view memory) { return parseTrace(readFile(path, Trace::mostFileBytes), memory); }
+Trace readTrace(const std::filesystem::path& path, std::string_view memory) {
+    return parseTrace(readFile(path, Trace::mostFileBytes), memory);
+}
 
 } // namespace Mila::Tool

@@ -13,7 +13,8 @@ public:
     explicit TraceBuilder(const Lines& lines) noexcept : lines_(&lines) {}
 
     /// Returns the block's number.
-    std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0, std::size_t budget = 0);
+    std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0,
+                           std::size_t budget = 0);
     void free(std::uint64_t block, std::string_view stream);
 
     Trace finish(std::string_view memory) &&;

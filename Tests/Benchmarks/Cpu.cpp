@@ -1,4 +1,4 @@
-// The CPU resource on the traces, with sizes divided by 16 and one byte written in every page.
+// The CPU resource on the traces, with sizes divided by 32 and one byte written in every page.
 #include <Benchmarks/Measure.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
 #include <Tool/Replay.hpp>
@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr std::size_t scale = 16;
+constexpr std::size_t scale = 32;
 
 template <class Allocate, class Free> struct Touching {
     [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const {
@@ -25,7 +25,8 @@ template <class Allocate, class Free> struct Touching {
 };
 
 /// The mean of three passes, the first included.
-template <class Allocate, class Free> void bench(std::string_view name, const std::filesystem::path& path, Allocate take, Free give) {
+template <class Allocate, class Free>
+void bench(std::string_view name, const std::filesystem::path& path, Allocate take, Free give) {
     const auto trace = Mila::Tool::readTrace(path);
     Touching<Allocate, Free> allocator{take, give};
     std::vector<void*> pointers(trace.allocations());
@@ -39,15 +40,21 @@ template <class Allocate, class Free> void bench(std::string_view name, const st
 } // namespace
 
 /// Takes one trace, so that every allocator starts cold.
-int main(int argc, char** argv) { // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) {
     require(argc != 2);
     void* mimalloc = dlopen("libmimalloc.so.3", RTLD_NOW | RTLD_LOCAL); // Linking it would replace malloc.
     require(mimalloc == nullptr);
     const auto miAllocate = reinterpret_cast<void* (*)(std::size_t, std::size_t)>(dlsym(mimalloc, "mi_malloc_aligned"));
     const auto miFree = reinterpret_cast<void (*)(void*)>(dlsym(mimalloc, "mi_free"));
     const Mila::Dnn::Compute::CpuMemoryResource ours;
-    bench("glibc", argv[1], [](std::size_t bytes) { return std::aligned_alloc(64, bytes); }, [](void* block, std::size_t /*bytes*/) { std::free(block); });
-    bench("Mila", argv[1], [&](std::size_t bytes) { return ours.allocate(bytes); }, [&](void* block, std::size_t bytes) { ours.deallocate(block, bytes); });
+    bench(
+        "glibc", argv[1], [](std::size_t bytes) { return std::aligned_alloc(64, bytes); },
+        [](void* block, std::size_t /*bytes*/) { std::free(block); });
+    bench(
+        "Mila", argv[1], [&](std::size_t bytes) { return ours.allocate(bytes); },
+        [&](void* block, std::size_t bytes) { ours.deallocate(block, bytes); });
     ours.trim();
-    bench("mimalloc", argv[1], [=](std::size_t bytes) { return miAllocate(bytes, 64); }, [=](void* block, std::size_t /*bytes*/) { miFree(block); });
+    bench(
+        "mimalloc", argv[1], [=](std::size_t bytes) { return miAllocate(bytes, 64); },
+        [=](void* block, std::size_t /*bytes*/) { miFree(block); });
 }

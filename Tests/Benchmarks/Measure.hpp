@@ -9,7 +9,9 @@
 #include <vector>
 
 inline void report(std::string_view table, std::string_view row, std::string_view column, double value) {
-    fmt::print(R"([{:?}, {:?}, {:?}, {}])" "\n", table, row, column, value);
+    fmt::print(R"([{:?}, {:?}, {:?}, {}])"
+               "\n",
+               table, row, column, value);
     std::fflush(stdout);
 }
 

@@ -9,7 +9,7 @@ using namespace Mila::Dnn::Compute;
 namespace {
 
 struct Pooled {
-    Pooled() = default;
+    Pooled() { resource.resetPeaks(); }
     Pooled(const Pooled&) = delete;
     Pooled& operator=(const Pooled&) = delete;
     ~Pooled() { resource.trim(); }
@@ -19,7 +19,9 @@ struct Pooled {
 struct OnStreams : Pooled {
     explicit OnStreams(std::size_t count) : streams(count) {}
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocateAsync(block, bytes, streams[stream]); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        resource.deallocateAsync(block, bytes, streams[stream]);
+    }
     std::vector<Stream> streams;
 };
 
@@ -30,27 +32,35 @@ struct ByAllocator : OnStreams {
         }
     }
     void* allocate(std::size_t bytes, std::size_t stream) { return allocators[stream].allocate(bytes); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) { allocators[stream].deallocate(static_cast<char*>(block), bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        allocators[stream].deallocate(static_cast<char*>(block), bytes);
+    }
     std::vector<TensorAllocator<char, CudaDeviceMemoryResource>> allocators;
 };
 
 struct OnRawStreams : Pooled, RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocateAsync(block, bytes, streams[stream]); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        resource.deallocateAsync(block, bytes, streams[stream]);
+    }
 };
 
 struct ByCccl : Pooled, RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return adaptor.allocate(streams[stream], bytes); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) { adaptor.deallocate(streams[stream], block, bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        adaptor.deallocate(streams[stream], block, bytes);
+    }
     CcclResource<CudaDeviceMemoryResource> adaptor{resource};
 };
 
 struct ByPmr : Pooled {
     explicit ByPmr(std::size_t /*streams*/) {}
     void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return standard->allocate(bytes); }
-    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { standard->deallocate(block, bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const {
+        standard->deallocate(block, bytes);
+    }
     std::pmr::memory_resource* standard = &resource;
 };
 
@@ -59,9 +69,14 @@ void compareWithDryRun(const NamedTraces& traces) {
         const auto real = Mila::Tool::replay(trace, {.dryRun = false, .limit = {}});
         const auto dry = Mila::Tool::replay(trace, {});
         report("footprint", name, "peak live, GiB", static_cast<double>(real.statistics.peakLiveBytes) / (1 << 30));
-        report("footprint", name, "dry run over cudaMemGetInfo, %", (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) - 1) * 100);
+        report(
+            "footprint", name, "dry run over cudaMemGetInfo, %",
+            (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) -
+             1) *
+                100);
         for (std::size_t pass = 0; pass < real.passes.size(); ++pass) {
-            report("footprint", name, fmt::format("driver calls, pass {}", pass + 1), static_cast<double>(real.passes[pass].driverCalls));
+            report("footprint", name, fmt::format("driver calls, pass {}", pass + 1),
+                   static_cast<double>(real.passes[pass].driverCalls));
         }
         report("warm pair, ns", name, "Mila command", real.passes.back().nanosecondsPerPair);
     }
@@ -69,13 +84,15 @@ void compareWithDryRun(const NamedTraces& traces) {
 
 void benchProps() {
     int value = 0;
-    report("property read, ns", "multiprocessors", "Mila", 1e9 * secondsEach(100'000, [] { keep(int{CudaDeviceProps::of(0).multiProcessorCount}); }));
-    report("property read, ns", "multiprocessors", "cudaDeviceGetAttribute", 1e9 * secondsEach(100'000, [&] { cudaDeviceGetAttribute(&value, cudaDevAttrMultiProcessorCount, 0); }));
+    report("property read, ns", "multiprocessors", "Mila",
+           1e9 * secondsEach(100'000, [] { keep(int{CudaDeviceProps::of(0).multiProcessorCount}); }));
+    report("property read, ns", "multiprocessors", "cudaDeviceGetAttribute",
+           1e9 * secondsEach(100'000, [&] { cudaDeviceGetAttribute(&value, cudaDevAttrMultiProcessorCount, 0); }));
 }
 
 } // namespace
 
-int main(int argc, char** argv) { // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) {
     const NamedTraces traces = readTraces(argc, argv);
     constexpr std::uint32_t manyAllocations = 100'000; // So that these threads overlap for long.
     bench<OnStreams>("Mila", traces, manyAllocations);

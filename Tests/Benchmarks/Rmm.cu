@@ -12,7 +12,9 @@ namespace {
 template <class Resource, int FirstPercent> struct Rmm : RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) { resource.deallocate(streams[stream], block, bytes, 256); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        resource.deallocate(streams[stream], block, bytes, 256);
+    }
     Resource resource{rmm::mr::cuda_memory_resource(), rmm::percent_of_free_device_memory(FirstPercent)};
 };
 
@@ -26,5 +28,6 @@ int main(int argc, char** argv) {
     // This Thrust is RMM's, so ours is timed with it too.
     const Mila::Dnn::Compute::Stream stream;
     const rmm::mr::pool_memory_resource pool(rmm::mr::cuda_memory_resource(), 0);
-    benchSorts(std::pair{"RMM pool", [&] { return rmm::exec_policy(stream.get(), pool); }}, std::pair{"Mila, RMM's Thrust", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
+    benchSorts(std::pair{"RMM pool", [&] { return rmm::exec_policy(stream.get(), pool); }},
+               std::pair{"Mila, RMM's Thrust", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
 }

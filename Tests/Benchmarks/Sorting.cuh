@@ -13,7 +13,9 @@ template <class... Contenders> void benchSorts(const Contenders&... contenders) 
         thrust::device_vector<int> keys(count);
         std::map<std::string_view, std::vector<double>> seconds;
         for (int round = 0; round < 15; ++round) {
-            (seconds[contenders.first].push_back(secondsEach(10, [&] { thrust::sort(contenders.second(), keys.begin(), keys.end()); })), ...);
+            (seconds[contenders.first].push_back(
+                 secondsEach(10, [&] { thrust::sort(contenders.second(), keys.begin(), keys.end()); })),
+             ...);
         }
         for (const auto& [name, each] : seconds) {
             report("thrust::sort, us", fmt::format("{} keys", count), name, 1e6 * median(each));

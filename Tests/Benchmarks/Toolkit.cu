@@ -26,7 +26,9 @@ struct MallocAsync : RawStreams {
         return block;
     }
 
-    void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) { require(cudaFreeAsync(block, streams[stream])); }
+    void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) {
+        require(cudaFreeAsync(block, streams[stream]));
+    }
     cudaMemPool_t pool = nullptr;
 };
 
@@ -51,5 +53,6 @@ int main(int argc, char** argv) {
     bench<MallocAsync>("cudaMallocAsync", traces);
     bench<Cub>("CUB", traces);
     const Mila::Dnn::Compute::Stream stream;
-    benchSorts(std::pair{"Thrust", [&] { return thrust::cuda::par.on(stream.get()); }}, std::pair{"Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
+    benchSorts(std::pair{"Thrust", [&] { return thrust::cuda::par.on(stream.get()); }},
+               std::pair{"Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});
 }

@@ -15,7 +15,9 @@ struct Torch : RawStreams {
     Torch(const Torch&) = delete;
     Torch& operator=(const Torch&) = delete;
     ~Torch() { Caching::emptyCache(); }
-    void* allocate(std::size_t bytes, std::size_t stream) { return Caching::raw_alloc_with_stream(bytes, streams[stream]); }
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        return Caching::raw_alloc_with_stream(bytes, streams[stream]);
+    }
     static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { Caching::raw_delete(block); }
 };
 
@@ -23,22 +25,25 @@ void benchPinned() {
     require(dlopen("libtorch_cuda.so", RTLD_NOW) == nullptr); // It registers the pinned allocator.
     at::HostAllocator* pinned = at::getHostAllocator(at::kCUDA);
     for (const std::size_t bytes : {4U << 10, 64U << 20}) {
-        report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch", 1e9 * secondsEach(20'000, [&] { keep(pinned->allocate(bytes)); }));
+        report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch",
+               1e9 * secondsEach(20'000, [&] { keep(pinned->allocate(bytes)); }));
         // As safe as ours, and what a non-blocking copy does.
-        report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch, stream recorded", 1e9 * secondsEach(2000, [&] {
-            const c10::DataPtr block = pinned->allocate(bytes);
-            pinned->record_event(block.get(), block.get_context(), c10::cuda::getCurrentCUDAStream());
-        }));
+        report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch, stream recorded",
+               1e9 * secondsEach(2000, [&] {
+                   const c10::DataPtr block = pinned->allocate(bytes);
+                   pinned->record_event(block.get(), block.get_context(), c10::cuda::getCurrentCUDAStream());
+               }));
     }
 }
 
 } // namespace
 
-int main(int argc, char** argv) { // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) {
     const bool plugged = std::getenv("MILA_PLUGIN") != nullptr;
     if (plugged) {
         void* plugin = dlopen(std::getenv("MILA_PLUGIN"), RTLD_NOW);
-        require(plugin == nullptr || reinterpret_cast<const char* (*)()>(dlsym(plugin, "milaUseInPyTorch"))() != nullptr);
+        require(plugin == nullptr ||
+                reinterpret_cast<const char* (*)()>(dlsym(plugin, "milaUseInPyTorch"))() != nullptr);
     }
     Caching::init(1);
     if (plugged) {

@@ -17,15 +17,17 @@ using Device = TensorBuffer<char, CudaDeviceMemoryResource>;
 using Pinned = TensorBuffer<char, CudaPinnedMemoryResource>;
 
 /// Times the two in turn, so that both see the same machine.
-template <class Ours, class Theirs> void compare(std::string_view table, std::size_t bytes, const Stream& stream, const Ours& ours, const char* peer, const Theirs& theirs) {
+template <class Ours, class Theirs>
+void compare(std::string_view table, std::size_t bytes, const Stream& stream, const Ours& ours, const char* peer,
+             const Theirs& theirs) {
     const std::size_t batch = std::clamp<std::size_t>(128 * mebi / bytes, 1, 200);
     const auto rate = [&](const auto& action) {
         return static_cast<double>(bytes * batch) / 1e9 / secondsOf([&] {
-            for (std::size_t i = 0; i < batch; ++i) {
-                action();
-            }
-            stream.synchronize();
-        });
+                   for (std::size_t i = 0; i < batch; ++i) {
+                       action();
+                   }
+                   stream.synchronize();
+               });
     };
     std::array<std::vector<double>, 2> rates;
     for (int round = 0; round < (bytes < gibi ? 15 : 3); ++round) {
@@ -36,11 +38,14 @@ template <class Ours, class Theirs> void compare(std::string_view table, std::si
     report(table, bytesAsText(bytes), peer, median(rates[1]));
 }
 
-template <class From, class To> void benchCopy(std::string_view table, const From& from, const To& to, const Stream& stream) {
+template <class From, class To>
+void benchCopy(std::string_view table, const From& from, const To& to, const Stream& stream) {
     for (const std::size_t bytes : {mebi / 256, mebi / 4, 4 * mebi, 32 * mebi, 256 * mebi, 4 * gibi}) {
         const auto source = from.slice(0, 0, bytes);
         const auto target = to.slice(0, 0, bytes);
-        compare(table, bytes, stream, [&] { copy(source, target, stream); }, "cudaMemcpyAsync", [&] { cudaMemcpyAsync(target.data(), source.data(), bytes, cudaMemcpyDefault, stream.get()); });
+        compare(
+            table, bytes, stream, [&] { copy(source, target, stream); }, "cudaMemcpyAsync",
+            [&] { cudaMemcpyAsync(target.data(), source.data(), bytes, cudaMemcpyDefault, stream.get()); });
     }
 }
 
@@ -70,7 +75,10 @@ void benchPinning(const Stream& stream) {
     report("pinning, ms", "1 GiB", "Mila", 1e3 * median(seconds[0]));
     report("pinning, ms", "1 GiB", "cudaHostAlloc", 1e3 * median(seconds[1]));
     for (const std::size_t bytes : {mebi / 256, 64 * mebi}) {
-        report("pinned pair, ns", bytesAsText(bytes), "Mila", 1e9 * secondsEach(20'000, [&] { resource.deallocateAsync(resource.allocateAsync(bytes, stream), bytes, stream); }));
+        report("pinned pair, ns", bytesAsText(bytes), "Mila",
+               1e9 * secondsEach(20'000, [&] {
+                   resource.deallocateAsync(resource.allocateAsync(bytes, stream), bytes, stream);
+               }));
     }
 }
 
@@ -85,11 +93,16 @@ void benchStitched(const Stream& stream) {
     require(CudaDeviceMemoryResource().statistics().heldBytes > 2 * gibi + piece); // Or it is not stitched.
     char* plain = nullptr;
     require(cudaMalloc(reinterpret_cast<void**>(&plain), gibi));
-    const auto both = [&](std::string_view table, std::size_t bytes, const auto& action) { compare(table, bytes, stream, [&] { action(stitched.data()); }, "cudaMalloc", [&] { action(plain); }); };
-    both("stitched memory written by a kernel, GB/s", gibi - mebi, [&](char* block) { Gpu::write(block, gibi - mebi, 1, stream.get()); });
-    both("stitched memory read by a kernel, GB/s", gibi - mebi, [&](char* block) { Gpu::check(block, gibi - mebi, 1, stream.get()); });
+    const auto both = [&](std::string_view table, std::size_t bytes, const auto& action) {
+        compare(table, bytes, stream, [&] { action(stitched.data()); }, "cudaMalloc", [&] { action(plain); });
+    };
+    both("stitched memory written by a kernel, GB/s", gibi - mebi,
+         [&](char* block) { Gpu::write(block, gibi - mebi, 1, stream.get()); });
+    both("stitched memory read by a kernel, GB/s", gibi - mebi,
+         [&](char* block) { Gpu::check(block, gibi - mebi, 1, stream.get()); });
     require(Gpu::wrongWords());
-    both("stitched memory copied, GB/s", gibi / 2, [&](char* block) { cudaMemcpyAsync(block, block + gibi / 2, gibi / 2, cudaMemcpyDefault, stream.get()); });
+    both("stitched memory copied, GB/s", gibi / 2,
+         [&](char* block) { cudaMemcpyAsync(block, block + gibi / 2, gibi / 2, cudaMemcpyDefault, stream.get()); });
     require(cudaFree(plain));
 }
 
@@ -99,20 +112,22 @@ void benchGrowing(const Stream& stream) {
     GrowingBuffer<char, CudaDeviceMemoryResource> cache(8 * gibi, resource, stream);
     cache.resize(gibi);
     report("growing from 1 to 2 GiB", "Mila", "ms", 1e3 * secondsOf([&] { cache.resize(2 * gibi); }));
-    report("growing from 1 to 2 GiB", "Mila", "peak, MiB", static_cast<double>(resource.statistics().peakHeldBytes) / mebi);
+    report("growing from 1 to 2 GiB", "Mila", "peak, MiB",
+           static_cast<double>(resource.statistics().peakHeldBytes) / mebi);
 }
 
 void benchLoad(const std::filesystem::path& path, const Stream& stream) {
     std::uint64_t header = 0;
     load(path, 0, TensorView<std::uint64_t, CpuMemoryResource>(&header, 1));
     const std::size_t bytes = std::filesystem::file_size(path) - sizeof header - header;
-    const double seconds = secondsEach(1, [&] { load(path, sizeof header + header, Device(bytes, {}, stream), stream); });
+    const double seconds =
+        secondsEach(1, [&] { load(path, sizeof header + header, Device(bytes, {}, stream), stream); });
     report("checkpoint to device, GB/s", "2 GiB", "Mila", static_cast<double>(bytes) / 1e9 / seconds);
 }
 
 } // namespace
 
-int main(int argc, char** argv) { // NOLINT(bugprone-exception-escape)
+int main(int argc, char** argv) {
     require(argc != 2);
     const Stream stream;
     for (const auto benchmark : {benchPinning, benchStitched, benchGrowing, benchCopies}) {

@@ -84,7 +84,8 @@ template <class Allocator> void benchTrace(std::string_view name, std::string_vi
         passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
     }
     report("first pass, ms", traceName, name, passes[0] / 1e6);
-    report("warm pair, ns", traceName, name, median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.allocations()));
+    report("warm pair, ns", traceName, name,
+           median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.allocations()));
     if (const double held = before - freeBytes(); held > 0) { // Else it took its memory beforehand.
         report("waste, %", traceName, name, (held / peakLive(trace) - 1) * 100);
     }
@@ -100,7 +101,9 @@ template <class Allocator> void benchThreads(std::string_view name, std::uint16_
             const Trace trace = randomTrace(index, allocations);
             std::vector<void*> pointers(allocations);
             std::vector<double> passes(5);
-            std::ranges::generate(passes, [&] { return together.arrive_and_wait(), Mila::Tool::play(trace.events, pointers, allocator); });
+            std::ranges::generate(passes, [&] {
+                return together.arrive_and_wait(), Mila::Tool::play(trace.events, pointers, allocator);
+            });
             return median({passes.begin() + 2, passes.end()}) / allocations;
         }));
     }
@@ -109,7 +112,8 @@ template <class Allocator> void benchThreads(std::string_view name, std::uint16_
     report("pair on each thread, ns", fmt::format("{} threads", count), name, median(each));
 }
 
-template <class Allocator> void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = 4000) {
+template <class Allocator>
+void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = 4000) {
     benchThreads<Allocator>(name, 1, allocationsPerThread); // Which also warms the driver.
     for (const auto& [traceName, trace] : traces) {
         benchTrace<Allocator>(name, traceName, trace);

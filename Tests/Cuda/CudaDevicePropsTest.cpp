@@ -14,7 +14,8 @@ std::optional<int> askDirectly(CudaDeviceAttribute attribute) {
     EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuDeviceGetAttribute", &ask, 2000, 0, nullptr));
     int value = 0;
     const auto number = static_cast<int>(attribute);
-    return number > 0 && reinterpret_cast<int (*)(int*, int, int)>(ask)(&value, number, 0) == 0 ? std::optional(value) : std::nullopt;
+    return number > 0 && reinterpret_cast<int (*)(int*, int, int)>(ask)(&value, number, 0) == 0 ? std::optional(value)
+                                                                                                : std::nullopt;
 }
 
 TEST_F(DeviceProps, EveryFieldIsWhatCudaAnswers) {
@@ -29,7 +30,8 @@ TEST_F(DeviceProps, EveryFieldIsWhatCudaAnswers) {
         }
     };
 #define MILA_FIELD(type, name, member) EXPECT_TRUE(same(props.name, raw.member)) << #name;
-#define MILA_ASKED(type, name, attribute) EXPECT_EQ(std::optional<int>(props.name), askDirectly(CudaDeviceAttribute::attribute)) << #name;
+#define MILA_ASKED(type, name, attribute) \
+    EXPECT_EQ(std::optional<int>(props.name), askDirectly(CudaDeviceAttribute::attribute)) << #name;
 #include <Mila/Compute/Cuda/DeviceTable.inc>
 }
 
@@ -37,7 +39,8 @@ TEST_F(DeviceProps, EveryAttributeIsWhatCudaAnswersOrEmpty) {
     const CudaDeviceProps& props = CudaDeviceProps::of(0);
     for (const auto& [name, attribute] : cudaDeviceAttributes) {
         EXPECT_EQ(props.attribute(attribute), askDirectly(attribute)) << name;
-        if (int value = 0; static_cast<int>(attribute) > 0 && cudaDeviceGetAttribute(&value, std::bit_cast<cudaDeviceAttr>(attribute), 0) == cudaSuccess) {
+        if (int value = 0; static_cast<int>(attribute) > 0 &&
+                           cudaDeviceGetAttribute(&value, std::bit_cast<cudaDeviceAttr>(attribute), 0) == cudaSuccess) {
             EXPECT_EQ(props.attribute(attribute), value) << name;
         }
     }
@@ -50,7 +53,8 @@ TEST_F(DeviceProps, ABadOrdinalIsNamedAndLeavesCudasLastErrorAlone) {
     const cudaError_t earlier = cudaDeviceGetAttribute(&value, std::bit_cast<cudaDeviceAttr>(255), 0);
     ASSERT_NE(earlier, cudaSuccess);
     for (const int ordinal : {-1, 63, 1000}) {
-        EXPECT_THAT([=] { return CudaDeviceProps(ordinal); }, ThrowsMessage<std::runtime_error>(HasSubstr("no CUDA device " + std::to_string(ordinal))));
+        EXPECT_THAT([=] { return CudaDeviceProps(ordinal); },
+                    ThrowsMessage<std::runtime_error>(HasSubstr("no CUDA device " + std::to_string(ordinal))));
     }
     CudaDeviceProps(0).refresh();
     EXPECT_EQ(cudaGetLastError(), earlier);

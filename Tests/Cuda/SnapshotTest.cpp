@@ -47,18 +47,24 @@ TEST(Snapshot, SurvivesJsonWithAnyValues) {
 
 TEST(Snapshot, DamageIsReportedByItsKey) {
     const std::vector<std::tuple<const char*, Json, const char*>> cases{
-        {"/devices/0/major", "nine", "devices[0].major"}, {"/devices/0/totalGlobalMem", -1, "totalGlobalMem"},
-        {"/devices/0/warpSize", 1.5, "warpSize"}, {"/devices/0/warpSize", 1LL << 40, "warpSize"},
-        {"/devices/0/maxGridSize", {1, 2}, "maxGridSize"}, {"/devices/0/uuid", "GPU-12", "uuid"},
-        {"/devices/0/attributes/WarpSize", true, "attributes.WarpSize"}, {"/devices/0/name", nullptr, "name"},
-        {"/devices", 3, "devices"}, {"/format_version", 2, "needs a newer release"}};
+        {"/devices/0/major", "nine", "devices[0].major"},
+        {"/devices/0/totalGlobalMem", -1, "totalGlobalMem"},
+        {"/devices/0/warpSize", 1.5, "warpSize"},
+        {"/devices/0/warpSize", 1LL << 40, "warpSize"},
+        {"/devices/0/maxGridSize", {1, 2}, "maxGridSize"},
+        {"/devices/0/uuid", "GPU-12", "uuid"},
+        {"/devices/0/attributes/WarpSize", true, "attributes.WarpSize"},
+        {"/devices/0/name", nullptr, "name"},
+        {"/devices", 3, "devices"},
+        {"/format_version", 2, "needs a newer release"}};
     for (const auto& [key, value, message] : cases) {
         Json damaged = Json::parse(recorded());
         damaged[Json::json_pointer(key)] = value;
         EXPECT_THAT([&] { devicesFromJson(damaged.dump()); }, ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
     }
     for (const std::string& text : {recorded().substr(0, 500), std::string(100'000, '['), std::string()}) {
-        EXPECT_THAT([&] { devicesFromJson(text); }, ThrowsMessage<std::invalid_argument>(HasSubstr("not a device snapshot")));
+        EXPECT_THAT([&] { devicesFromJson(text); },
+                    ThrowsMessage<std::invalid_argument>(HasSubstr("not a device snapshot")));
     }
     EXPECT_EQ(devicesFromJson("\xEF\xBB\xBF" + recorded()), devicesFromJson(recorded()));
 }
@@ -68,7 +74,8 @@ TEST(Snapshot, KnowsEachGenerationsNumberFormats) {
         CudaDeviceProps props;
         props.major = major;
         props.minor = minor;
-        return fmt::format("{:d}{:d}{:d}{:d}{:d}", props.supportsFp16(), props.supportsBf16(), props.supportsTf32(), props.supportsFp8(), props.supportsFp4());
+        return fmt::format("{:d}{:d}{:d}{:d}{:d}", props.supportsFp16(), props.supportsBf16(), props.supportsTf32(),
+                           props.supportsFp8(), props.supportsFp4());
     };
     EXPECT_EQ(formats(5, 2), "00000");
     EXPECT_EQ(formats(7, 5), "10000");

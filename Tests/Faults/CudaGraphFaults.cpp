@@ -3,7 +3,7 @@
 #include <future>
 
 // As code that is not linked with the library calls it.
-extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture; // NOLINT(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture; // NOLINT(bugprone-reserved-identifier)
 
 namespace {
 
@@ -99,7 +99,8 @@ TEST_F(GraphFaults, Scenario07_WhatAGraphCannotHoldIsRefusedClearly) {
     TensorBuffer<std::byte, CpuMemoryResource> pageable(100);
     Bytes target(100, {}, stream);
     const Graph graph(stream.get(), [&] {
-        EXPECT_THAT([&] { copy(pageable, target, stream); }, ThrowsMessage<std::logic_error>(HasSubstr("use pinned memory")));
+        EXPECT_THAT([&] { copy(pageable, target, stream); },
+                    ThrowsMessage<std::logic_error>(HasSubstr("use pinned memory")));
         EXPECT_THAT([&] { fill(target, {}); }, ThrowsMessage<std::logic_error>(HasSubstr("pass a stream")));
     });
 }
@@ -122,7 +123,9 @@ TEST_F(GraphFaults, Scenario08_SoDoesThatOfAnAnnouncedCapture) {
     const Stream stream;
     useBlock(Device(), stream, stream.get());
     auto notice = announceCapture();
-    const Graph graph(stream.get(), [&] { useBlock(Device(), stream, stream.get()); }, cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture);
+    const Graph graph(
+        stream.get(), [&] { useBlock(Device(), stream, stream.get()); }, cudaStreamCaptureModeGlobal,
+        __real_cudaStreamBeginCapture);
     notice.reset();
     expectOwnMemory(graph, Device(), stream);
 }

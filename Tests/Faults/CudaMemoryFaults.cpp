@@ -22,7 +22,8 @@ TEST_F(ExhaustionFaults, Scenario21_AFullDeviceGivesTheFiguresAndThePoolGoesOn) 
         EXPECT_EQ(error.figures().liveBytes, all.size() * 5 * gibi);
         EXPECT_EQ(error.figures().heldBytes, all.size() * 5 * gibi);
         EXPECT_LT(error.figures().freeBytes.value_or(6 * gibi), 5 * gibi + 64 * mebi);
-        EXPECT_THAT(error.what(), testing::ContainsRegex("device 0: requested .*, live .*, held .*, free .*, limit none"));
+        EXPECT_THAT(error.what(),
+                    testing::ContainsRegex("device 0: requested .*, live .*, held .*, free .*, limit none"));
     }
     EXPECT_CUDA(cudaGetLastError());
     EXPECT_NE(Bytes(mebi, {}, stream).data(), nullptr);
@@ -112,7 +113,8 @@ TEST_F(DriverFaults, Scenario23_AFailureOfAnyDriverCallLeaksNothing) {
     }
 }
 
-template <class Allocator> void expectLevelling(const Allocator& allocator, Pool& pool, std::size_t allocations, std::size_t largest) {
+template <class Allocator>
+void expectLevelling(const Allocator& allocator, Pool& pool, std::size_t allocations, std::size_t largest) {
     std::mt19937_64 random(24);
     std::vector<std::pair<char*, std::size_t>> live(200);
     std::array<std::array<std::size_t, 3>, 2> highest{}; // In each half of the run.
@@ -122,21 +124,24 @@ template <class Allocator> void expectLevelling(const Allocator& allocator, Pool
         block = allocator.allocate(bytes = randomSize(random, largest));
         if (step % 1000 == 0) {
             auto& half = highest[2 * step / allocations];
-            std::ranges::transform(half, std::array{pool.heldBytes(), pool.statistics().mappings, pool.metadataBytes()}, half.begin(), std::ranges::max);
+            std::ranges::transform(half, std::array{pool.heldBytes(), pool.statistics().mappings, pool.metadataBytes()},
+                                   half.begin(), std::ranges::max);
         }
     }
     for (std::size_t figure = 0; figure < 3; ++figure) {
         EXPECT_LE(highest[1][figure], highest[0][figure] * 5 / 4) << "figure " << figure;
     }
-    std::printf("%s: held %zu then %zu for a live peak of %zu; mappings %zu then %zu; metadata %zu then %zu\n", pool.name().c_str(), highest[0][0], highest[1][0],
-                pool.statistics().peakLiveBytes, highest[0][1], highest[1][1], highest[0][2], highest[1][2]);
+    std::printf("%s: held %zu then %zu for a live peak of %zu; mappings %zu then %zu; metadata %zu then %zu\n",
+                pool.name().c_str(), highest[0][0], highest[1][0], pool.statistics().peakLiveBytes, highest[0][1],
+                highest[1][1], highest[0][2], highest[1][2]);
     std::ranges::for_each(live, [&](const auto& block) { allocator.deallocate(block.first, block.second); });
 }
 
 TEST_F(ExhaustionFaults, Scenario24_EverNewSizesLevelOff) {
     const Stream stream;
     expectLevelling(TensorAllocator<char, Device>(Device(), stream), Device().pool(), 900'000, 256 * mebi);
-    expectLevelling(TensorAllocator<char, CudaManagedMemoryResource>(CudaManagedMemoryResource(), stream), CudaManagedMemoryResource().pool(), 90'000, 16 * mebi);
+    expectLevelling(TensorAllocator<char, CudaManagedMemoryResource>(CudaManagedMemoryResource(), stream),
+                    CudaManagedMemoryResource().pool(), 90'000, 16 * mebi);
 }
 
 TEST_F(ExhaustionFaults, Scenario24_EverNewStreamsLevelOff) {
@@ -155,7 +160,8 @@ TEST_F(ExhaustionFaults, Scenario24_EverNewStreamsLevelOff) {
 }
 
 TEST_F(ExhaustionFaults, Scenario25_PinningTakesAboutWhatWasAsked) {
-    const std::size_t bytes = (Gpu::simulation() != nullptr ? 1 : 8) * gibi + gibi / 10; // The simulation pins real memory too.
+    const std::size_t bytes =
+        (Gpu::simulation() != nullptr ? 1 : 8) * gibi + gibi / 10; // The simulation pins real memory too.
     const TensorBuffer<char, CudaPinnedMemoryResource> pinned(bytes);
     EXPECT_LT(CudaPinnedMemoryResource().statistics().heldBytes, bytes + 2 * mebi);
 }
@@ -165,7 +171,8 @@ TEST_F(MistakeFaults, Scenario26_LargeAlignmentsAndLargeBlocksAreGiven) {
     StitchedBlock stitched(stream);
     stitched.block = {};
     const Bytes offset(300, {}, stream);
-    for (const auto& [bytes, alignment] : {std::pair{mebi, 4 * kibi}, {20 * mebi, 2 * mebi}, {4 * gibi + 8, 2 * mebi}}) {
+    for (const auto& [bytes, alignment] :
+         {std::pair{mebi, 4 * kibi}, {20 * mebi, 2 * mebi}, {4 * gibi + 8, 2 * mebi}}) {
         auto* block = static_cast<char*>(Device().allocateAsync(bytes, stream, alignment));
         EXPECT_EQ(Detail::toAddress(block) % alignment, 0U);
         Gpu::write(block + bytes - mebi, mebi, 1, stream.get());
@@ -188,7 +195,8 @@ TEST_F(MistakeFaults, Scenario27_WrongFreesAreReportedAndChangeNothing) {
     resource.deallocateAsync(kept.data() + 256, kibi, stream);
     resource.deallocateAsync(kept.data(), 2 * kibi, stream);
     CpuMemoryResource().deallocate(kept.data(), kibi);
-    EXPECT_THAT(testing::internal::GetCapturedStderr(), AllOf(HasSubstr("freed before"), HasSubstr("1024 bytes, not 2048"), HasSubstr("in CPU memory")));
+    EXPECT_THAT(testing::internal::GetCapturedStderr(),
+                AllOf(HasSubstr("freed before"), HasSubstr("1024 bytes, not 2048"), HasSubstr("in CPU memory")));
     EXPECT_EQ(resource.statistics().invalidFrees, before + 4);
     EXPECT_EQ(resource.statistics().liveBytes, kibi);
     const Bytes first(kibi, {}, stream);
@@ -197,17 +205,19 @@ TEST_F(MistakeFaults, Scenario27_WrongFreesAreReportedAndChangeNothing) {
 
 TEST_F(CheckingFaults, Scenario28_EachBlockIsAnAllocationOfItsOwnAndLeaksAreListed) {
     const ScopedVariable checking("MILA_COMPUTE_CHECK", "1");
-    inFreshProcess([] {
-        static const Bytes freedAtExit(10);
-        const Stream stream;
-        for (int round = 0; round < 10; ++round) {
-            static_cast<void>(Bytes(1000, {}, stream));
-            stream.synchronize();
-        }
-        Device().trim();
-        static_cast<void>(Device().allocateAsync(777, stream));
-        EXPECT_EQ(Device().statistics().heldBytes, 787U);
-    }, "^MilaCompute: leaked 777 bytes at [0-9a-fx]+ in device memory on device 0\n$");
+    inFreshProcess(
+        [] {
+            static const Bytes freedAtExit(10);
+            const Stream stream;
+            for (int round = 0; round < 10; ++round) {
+                static_cast<void>(Bytes(1000, {}, stream));
+                stream.synchronize();
+            }
+            Device().trim();
+            static_cast<void>(Device().allocateAsync(777, stream));
+            EXPECT_EQ(Device().statistics().heldBytes, 787U);
+        },
+        "^MilaCompute: leaked 777 bytes at [0-9a-fx]+ in device memory on device 0\n$");
 }
 
 // The bundle runs this under compute-sanitizer, which must report it.

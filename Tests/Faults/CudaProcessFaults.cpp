@@ -25,7 +25,8 @@ bool hasContext(int device) {
 }
 
 void expectOnlyCpuWorks(Cause cause, const char* message) {
-    const auto refused = testing::Throws<CudaError>(AllOf(testing::Property(&CudaError::cause, cause), testing::Property(&CudaError::what, HasSubstr(message))));
+    const auto refused = testing::Throws<CudaError>(
+        AllOf(testing::Property(&CudaError::cause, cause), testing::Property(&CudaError::what, HasSubstr(message))));
     EXPECT_THAT([] { return Bytes(1); }, refused);
     EXPECT_THAT([] { return Stream(); }, refused);
     EXPECT_FALSE(cudaIsAvailable());
@@ -183,7 +184,8 @@ TEST_F(ProcessFaults, Scenario17_AfterAResetNoStaleAddressIsHandedOut) {
         const Stream old;
         const Bytes survivor(mebi, {}, old);
         const TensorBuffer<int, CudaManagedMemoryResource> managed(mebi, {}, old);
-        static_cast<void>(Bytes(mebi, {}, old));
+        Gpu::write(Bytes(mebi, {}, old).data(), mebi, 1,
+                   old.get()); // The runtime resets only a device that it has used.
         EXPECT_CUDA(cudaDeviceReset());
         EXPECT_EQ(Device().statistics().heldBytes + CudaPinnedMemoryResource().statistics().heldBytes, 0U);
         useAllMemories();
@@ -196,7 +198,8 @@ TEST_F(ProcessFaults, Scenario17_AfterAResetNoStaleAddressIsHandedOut) {
 }
 
 TEST_F(LifetimeFaults, Scenario18_SharedObjectsShareOnePool) {
-    void* plugin = dlopen(besideTests(Gpu::simulation() != nullptr ? "plugin-simulated.so" : "plugin-gpu.so").c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* plugin = dlopen(besideTests(Gpu::simulation() != nullptr ? "plugin-simulated.so" : "plugin-gpu.so").c_str(),
+                          RTLD_NOW | RTLD_LOCAL);
     ASSERT_NE(plugin, nullptr) << dlerror();
     const auto allocate = reinterpret_cast<void* (*)(bool, std::size_t)>(dlsym(plugin, "allocateInPlugin"));
     void* onDevice = allocate(true, 1234);
@@ -222,7 +225,8 @@ TEST_F(MachineFaults, Scenario19_ALesserDeviceGetsWhatWorksOnIt) {
 TEST_F(MachineFaults, Scenario20_AnotherToolkitsRuntimeIsRefused) {
     inFreshProcess([] {
         machine().driverVersion = machine().runtimeVersion += 1000;
-        EXPECT_THAT([] { return CudaDeviceProps(0); }, ThrowsMessage<CudaError>(HasSubstr("build both with one toolkit")));
+        EXPECT_THAT([] { return CudaDeviceProps(0); },
+                    ThrowsMessage<CudaError>(HasSubstr("build both with one toolkit")));
     });
     inFreshProcess([] {
         machine().driverVersion += 1000;
@@ -240,7 +244,8 @@ TEST_F(ProcessFaults, Scenario29_AKernelsFaultIsNamedAndDestructorsEnd) {
         const TensorBuffer<int, CudaPinnedMemoryResource> pinned(mebi);
         void* block = Device().allocateAsync(mebi, raw);
         Gpu::fault(stream.get());
-        const auto named = ThrowsMessage<CudaError>(AllOf(HasSubstr("CUDA_ERROR_LAUNCH_FAILED"), HasSubstr("an earlier kernel faulted")));
+        const auto named = ThrowsMessage<CudaError>(
+            AllOf(HasSubstr("CUDA_ERROR_LAUNCH_FAILED"), HasSubstr("an earlier kernel faulted")));
         EXPECT_THAT([&] { stream.synchronize(); }, named);
         Device().deallocateAsync(block, mebi, raw);
         EXPECT_THAT([&] { return Bytes(gibi, {}, stream); }, named);

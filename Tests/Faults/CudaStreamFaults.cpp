@@ -148,10 +148,10 @@ TEST_F(StreamFaults, Scenario04_BuffersOutliveTheirStream) {
 
 TEST_F(StreamFaults, Scenario05_EachThreadsDefaultStreamIsItsOwn) {
     const Stream stream = Stream::adopt(cudaStreamPerThread);
-        BusyBlock busy(Device().allocateAsync(bytes, stream), cudaStreamPerThread);
-        Device().deallocateAsync(busy.pointer, bytes, stream);
-        std::async(std::launch::async, [&] { scribble(Device(), stream), scribble(Device(), cudaStreamPerThread); }).get();
-        EXPECT_TRUE(busy.gate.open());
+    BusyBlock busy(Device().allocateAsync(bytes, stream), cudaStreamPerThread);
+    Device().deallocateAsync(busy.pointer, bytes, stream);
+    std::async(std::launch::async, [&] { scribble(Device(), stream), scribble(Device(), cudaStreamPerThread); }).get();
+    EXPECT_TRUE(busy.gate.open());
 }
 
 TEST_F(StreamFaults, Scenario05_TheLegacyStreamIsOneStreamUnderBothNames) {
@@ -203,7 +203,8 @@ TEST_F(StreamFaults, Scenario09_AFreeNeverWaitsForTheDevice) {
         const RawStream raw;
         const std::array<StreamRef, 3> ways{stream, raw, {}};
         std::vector<void*> blocks;
-        std::ranges::transform(ways, std::back_inserter(blocks), [&](const StreamRef& way) { return resource.allocateAsync(bytes, way); });
+        std::ranges::transform(ways, std::back_inserter(blocks),
+                               [&](const StreamRef& way) { return resource.allocateAsync(bytes, way); });
         Gpu::Gate gate(stream.get());
         auto trimming = std::async(std::launch::async, [&] { resource.deallocate(blocks[2], bytes), resource.trim(); });
         trimming.wait_for(std::chrono::milliseconds(20));

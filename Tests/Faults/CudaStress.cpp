@@ -66,7 +66,8 @@ private:
         const std::uint64_t kind = random_() % 16;
         const CudaResource* resource = kind == 0 ? static_cast<const CudaResource*>(&pinned_) : &device_;
         const std::size_t bytes = randomSize(random_, kind == 1 ? 16 * mebi : 256 * kibi);
-        const Block block{resource, resource->allocateAsync(bytes, kind == 2 ? StreamRef() : streams_[side]), bytes, random_()};
+        const Block block{resource, resource->allocateAsync(bytes, kind == 2 ? StreamRef() : streams_[side]), bytes,
+                          random_()};
         Gpu::write(block.pointer, bytes, block.seed, streams_[side].get());
         ++operations_;
         return block;
@@ -127,14 +128,17 @@ TEST_F(StressFaults, NoByteIsWrongAndAllMemoryGoesBack) {
     std::list<Worker> workers;
     std::vector<std::future<void>> running;
     for (unsigned thread = 0; thread < 8; ++thread) {
-        running.push_back(std::async(std::launch::async, &Worker::run, &workers.emplace_back(thread + 8 * GTEST_FLAG_GET(random_seed), mailbox), operations / 8));
+        running.push_back(std::async(std::launch::async, &Worker::run,
+                                     &workers.emplace_back(thread + 8 * GTEST_FLAG_GET(random_seed), mailbox),
+                                     operations / 8));
     }
     std::ranges::for_each(running, &std::future<void>::get);
     while (workers.front().receive(0)) {
     }
     EXPECT_EQ(Gpu::wrongWords(), 0U);
     EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBytes, 0U);
-    std::printf("%zu operations; device memory peaked at %zu bytes live and %zu held\n", operations, CudaDeviceMemoryResource().statistics().peakLiveBytes,
+    std::printf("%zu operations; device memory peaked at %zu bytes live and %zu held\n", operations,
+                CudaDeviceMemoryResource().statistics().peakLiveBytes,
                 CudaDeviceMemoryResource().statistics().peakHeldBytes);
 }
 

@@ -7,8 +7,10 @@ namespace {
 
 using Cccl = GpuTest;
 
-template <class R> constexpr bool hasItsProperties =
-    cuda::mr::resource<CcclResource<R>> && cuda::mr::resource_with<CcclResource<R>, cuda::mr::host_accessible> == IsHostMemoryResource<R> &&
+template <class R>
+constexpr bool hasItsProperties =
+    cuda::mr::resource<CcclResource<R>> &&
+    cuda::mr::resource_with<CcclResource<R>, cuda::mr::host_accessible> == IsHostMemoryResource<R> &&
     cuda::mr::resource_with<CcclResource<R>, cuda::mr::device_accessible> == IsDeviceMemoryResource<R>;
 
 static_assert(hasItsProperties<CpuMemoryResource> && hasItsProperties<CudaDeviceMemoryResource>);

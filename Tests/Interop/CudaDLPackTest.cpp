@@ -45,7 +45,8 @@ TEST_F(DLPack, ATensorThatDoesNotMatchIsRefusedAndStaysTheCallers) {
 TEST_F(DLPackFaults, Scenario30_ExportedMemoryLivesUntilTheDeleterAndTheConsumersWork) {
     const Stream producer;
     const RawStream unannounced;
-    DLManagedTensorVersioned* exported = toDLPack(std::make_shared<Bytes>(BusyBlock::bytes, Device(), producer), producer, Stream());
+    DLManagedTensorVersioned* exported =
+        toDLPack(std::make_shared<Bytes>(BusyBlock::bytes, Device(), producer), producer, Stream());
     Device().trim();
     BusyBlock busy(exported->dl_tensor.data, unannounced.get());
     EXPECT_EQ(Device().statistics().liveBytes, BusyBlock::bytes);

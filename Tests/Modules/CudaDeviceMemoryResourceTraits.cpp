@@ -3,7 +3,8 @@ import Compute.CudaDeviceMemoryResourceTraits;
 using namespace Mila::Dnn::Compute;
 
 static_assert(IsDeviceMemoryResource<CudaDeviceMemoryResource> && !IsHostMemoryResource<CudaDeviceMemoryResource>);
-static_assert(MemoryResourceTraits<CudaPinnedMemoryResource>::is_page_locked && SupportsUnifiedMemory<CudaManagedMemoryResource>);
+static_assert(MemoryResourceTraits<CudaPinnedMemoryResource>::is_page_locked &&
+              SupportsUnifiedMemory<CudaManagedMemoryResource>);
 
 int main() {
     const CudaDeviceMemoryResource resource(0);

@@ -16,13 +16,16 @@ public:
 
     Address reserve(std::size_t bytes) override {
         ++objects;
-        return std::exchange(next_, Detail::roundUp(next_ + bytes, 2 * mebi)); // Side by side, to tempt the pool into merging them.
+        return std::exchange(
+            next_, Detail::roundUp(next_ + bytes, 2 * mebi)); // Side by side, to tempt the pool into merging them.
     }
 
     Handle create(std::size_t bytes) override { return shape().layout <= Layout::segments ? 0 : reserve(bytes); }
     void destroy(Handle page) noexcept override { objects -= page != 0 ? 1 : 0; }
     void unreserve(Address /*address*/, std::size_t /*bytes*/) noexcept override { --objects; }
-    void map(Address address, std::size_t bytes, Handle page) override { EXPECT_TRUE(mapped_.emplace(address, Span{page != 0 ? page : address, bytes}).second); }
+    void map(Address address, std::size_t bytes, Handle page) override {
+        EXPECT_TRUE(mapped_.emplace(address, Span{page != 0 ? page : address, bytes}).second);
+    }
     void unmap(Address address, std::size_t /*bytes*/) noexcept override { EXPECT_EQ(mapped_.erase(address), 1U); }
 
     /// Throws where a part is not mapped.
@@ -60,14 +63,16 @@ protected:
         const std::size_t bytes = randomSize(random, 256 * mebi);
         const std::size_t alignment = random() % 8 == 0 ? std::size_t{1} << (random() % 23) : 1;
         void* pointer = pool.tryAllocate(bytes, alignment, timeline);
-        live.push_back({Detail::toAddress(pointer != nullptr ? pointer : pool.allocate(bytes, alignment, timeline)), bytes});
+        live.push_back(
+            {Detail::toAddress(pointer != nullptr ? pointer : pool.allocate(bytes, alignment, timeline)), bytes});
         EXPECT_EQ(live.back().address % std::max<std::size_t>(alignment, 256), 0U);
         liveBytes += bytes;
     }
 
     void free(std::size_t index, Timeline& timeline) {
         std::swap(live[index], live.back());
-        if (void* pointer = Detail::toPointer(live.back().address); !pool.tryDeallocate(pointer, live.back().size, timeline)) {
+        if (void* pointer = Detail::toPointer(live.back().address);
+            !pool.tryDeallocate(pointer, live.back().size, timeline)) {
             pool.deallocate(pointer, live.back().size, timeline);
         }
         liveBytes -= live.back().size;
@@ -82,7 +87,8 @@ protected:
 };
 
 TEST_P(PoolProperties, NoTwoLiveBlocksShareAPhysicalByteAndAllMemoryGoesBack) {
-    const std::array timelines{std::make_shared<HostTimeline>(), std::make_shared<HostTimeline>(), std::make_shared<HostTimeline>()};
+    const std::array timelines{std::make_shared<HostTimeline>(), std::make_shared<HostTimeline>(),
+                               std::make_shared<HostTimeline>()};
     std::size_t peak = 0;
     for (int step = 0; step < 4000 && !HasFailure(); ++step) {
         Timeline& timeline = *timelines[random() % 4 == 0 ? random() % 3 : 0];
@@ -107,7 +113,10 @@ TEST_P(PoolProperties, NoTwoLiveBlocksShareAPhysicalByteAndAllMemoryGoesBack) {
     EXPECT_EQ(source->objects, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeded, PoolProperties, testing::Combine(testing::Values(Layout::exact, Layout::segments, Layout::range, Layout::stitchedRange), testing::Range(1, 4)));
+INSTANTIATE_TEST_SUITE_P(Seeded, PoolProperties,
+                         testing::Combine(testing::Values(Layout::exact, Layout::segments, Layout::range,
+                                                          Layout::stitchedRange),
+                                          testing::Range(1, 4)));
 
 TEST(Pool, StitchesFreePagesInsteadOfGrowing) {
     Mila::Tool::DryRun run(1);

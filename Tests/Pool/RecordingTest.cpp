@@ -72,7 +72,8 @@ TEST(Recording, DoesNotEmptyAFileThatAnotherIsWriting) {
 }
 
 TEST(Recording, NamesAFileThatCannotBeWritten) {
-    EXPECT_THAT([] { startRecording("/no/such/folder/trace"); }, ThrowsMessage<std::system_error>(HasSubstr("/no/such/folder/trace")));
+    EXPECT_THAT([] { startRecording("/no/such/folder/trace"); },
+                ThrowsMessage<std::system_error>(HasSubstr("/no/such/folder/trace")));
 }
 
 } // namespace

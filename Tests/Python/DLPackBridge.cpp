@@ -13,7 +13,9 @@ template <class R> DLManagedTensorVersioned* exportFilled(float value, CUstream_
     return toDLPack(buffer, producer, IsHostMemoryResource<R> ? StreamRef() : consumer);
 }
 
-template <class R> void fillImported(DLManagedTensorVersioned* tensor, float value, CUstream_st* stream) { fill(ImportedTensor<float, R, 2>(tensor), value, stream); }
+template <class R> void fillImported(DLManagedTensorVersioned* tensor, float value, CUstream_st* stream) {
+    fill(ImportedTensor<float, R, 2>(tensor), value, stream);
+}
 
 } // namespace
 
@@ -21,16 +23,22 @@ extern "C" {
 
 /// `memory` counts CPU, device, pinned and managed.
 DLManagedTensorVersioned* exportTensor(std::size_t memory, float value, CUstream_st* consumer) {
-    return std::array{exportFilled<CpuMemoryResource>, exportFilled<CudaDeviceMemoryResource>, exportFilled<CudaPinnedMemoryResource>, exportFilled<CudaManagedMemoryResource>}.at(memory)(value, consumer);
+    return std::array{exportFilled<CpuMemoryResource>, exportFilled<CudaDeviceMemoryResource>,
+                      exportFilled<CudaPinnedMemoryResource>, exportFilled<CudaManagedMemoryResource>}
+        .at(memory)(value, consumer);
 }
 
 void fillTensor(DLManagedTensorVersioned* tensor, float value, CUstream_st* stream) {
-    const std::map<DLDeviceType, decltype(&fillTensor)> byMemory{{kDLCPU, fillImported<CpuMemoryResource>}, {kDLCUDA, fillImported<CudaDeviceMemoryResource>},
-        {kDLCUDAHost, fillImported<CudaPinnedMemoryResource>}, {kDLCUDAManaged, fillImported<CudaManagedMemoryResource>}};
+    const std::map<DLDeviceType, decltype(&fillTensor)> byMemory{
+        {kDLCPU, fillImported<CpuMemoryResource>},
+        {kDLCUDA, fillImported<CudaDeviceMemoryResource>},
+        {kDLCUDAHost, fillImported<CudaPinnedMemoryResource>},
+        {kDLCUDAManaged, fillImported<CudaManagedMemoryResource>}};
     byMemory.at(tensor->dl_tensor.device.device_type)(tensor, value, stream);
 }
 
 std::size_t liveBytes() {
-    return CpuMemoryResource().statistics().liveBytes + CudaDeviceMemoryResource().statistics().liveBytes + CudaPinnedMemoryResource().statistics().liveBytes + CudaManagedMemoryResource().statistics().liveBytes;
+    return CpuMemoryResource().statistics().liveBytes + CudaDeviceMemoryResource().statistics().liveBytes +
+           CudaPinnedMemoryResource().statistics().liveBytes + CudaManagedMemoryResource().statistics().liveBytes;
 }
 }

@@ -26,7 +26,8 @@ TEST(Budget, HasAHardLimitAndItsOwnStatistics) {
     using Buffer = TensorBuffer<char, Budget<CpuMemoryResource>>;
     {
         const Buffer first(600, weights);
-        EXPECT_THAT([&] { return Buffer(401, weights); }, ThrowsMessage<OutOfMemory>(AllOf(HasSubstr("\"weights\""), HasSubstr("live 600"))));
+        EXPECT_THAT([&] { return Buffer(401, weights); },
+                    ThrowsMessage<OutOfMemory>(AllOf(HasSubstr("\"weights\""), HasSubstr("live 600"))));
         const Buffer second(400, weights);
     }
     EXPECT_EQ(weights.statistics().liveBytes, 0U);

@@ -1,7 +1,9 @@
 #include <Resources/ResourceSuite.hpp>
 #include <Support/Cuda.hpp>
 
-using CudaBackends = testing::Types<Backend<CudaDeviceMemoryResource, GpuTest>, Backend<CudaPinnedMemoryResource, GpuTest>, Backend<CudaManagedMemoryResource, GpuTest>>;
+using CudaBackends =
+    testing::Types<Backend<CudaDeviceMemoryResource, GpuTest>, Backend<CudaPinnedMemoryResource, GpuTest>,
+                   Backend<CudaManagedMemoryResource, GpuTest>>;
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda, EveryResource, CudaBackends, );
 
 namespace {
@@ -15,7 +17,9 @@ struct MallocResource {
         return block;
     }
 
-    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*alignment*/) { EXPECT_CUDA(cudaFree(block)); }
+    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*alignment*/) {
+        EXPECT_CUDA(cudaFree(block));
+    }
     [[nodiscard]] int device() const { return ordinal; }
 
     int ordinal = 0;
@@ -24,7 +28,8 @@ struct MallocResource {
 
 } // namespace
 
-template <> struct Mila::Dnn::Compute::MemoryResourceTraits<MallocResource> : MemoryResourceTraits<CudaDeviceMemoryResource> {};
+template <>
+struct Mila::Dnn::Compute::MemoryResourceTraits<MallocResource> : MemoryResourceTraits<CudaDeviceMemoryResource> {};
 
 namespace {
 
@@ -63,7 +68,8 @@ TEST_F(DeviceResource, KernelsFindTheirPatternsThroughRandomCalls) {
             Gpu::check(live.back().first.data(), live.back().first.size(), live.back().second, stream.get());
             live.pop_back();
         } else {
-            auto& buffer = live.emplace_back(StitchedBlock::Buffer(randomSize(random, 48 * mebi), {}, stream), step).first;
+            auto& buffer =
+                live.emplace_back(StitchedBlock::Buffer(randomSize(random, 48 * mebi), {}, stream), step).first;
             Gpu::write(buffer.data(), buffer.size(), step, stream.get());
         }
     }

@@ -17,11 +17,14 @@ template <class S> class EveryResource : public S::Base {
 protected:
     using R = typename S::Resource;
 
-    static void write(void* block, std::size_t bytes, std::uint8_t value) { fill(TensorView<std::uint8_t, R>(static_cast<std::uint8_t*>(block), bytes), value); }
+    static void write(void* block, std::size_t bytes, std::uint8_t value) {
+        fill(TensorView<std::uint8_t, R>(static_cast<std::uint8_t*>(block), bytes), value);
+    }
 
     static bool holds(void* block, std::size_t bytes, std::uint8_t value) {
         std::vector<std::uint8_t> seen(bytes);
-        copy(TensorView<std::uint8_t, R>(static_cast<std::uint8_t*>(block), bytes), TensorView<std::uint8_t, CpuMemoryResource>(seen.data(), bytes));
+        copy(TensorView<std::uint8_t, R>(static_cast<std::uint8_t*>(block), bytes),
+             TensorView<std::uint8_t, CpuMemoryResource>(seen.data(), bytes));
         return seen.front() == value && std::memcmp(seen.data(), seen.data() + 1, bytes - 1) == 0;
     }
 };
@@ -42,7 +45,8 @@ TYPED_TEST_P(EveryResource, KeepsContentsThroughRandomCalls) {
             live.pop_back();
         } else {
             const std::size_t bytes = randomSize(random, 12 * mebi);
-            this->write(std::get<0>(live.emplace_back(standard.allocate(bytes), bytes, step)), bytes, static_cast<std::uint8_t>(step));
+            this->write(std::get<0>(live.emplace_back(standard.allocate(bytes), bytes, step)), bytes,
+                        static_cast<std::uint8_t>(step));
         }
         if (step % 97 == 0) {
             resource.trim();
@@ -55,12 +59,14 @@ TYPED_TEST_P(EveryResource, AlignsAsItsTraitsOrTheCallerAsk) {
     for (const std::size_t alignment : {std::size_t{1}, 4 * kibi, 2 * mebi}) {
         void* first = resource.allocate(3, alignment);
         void* second = resource.allocate(3, alignment);
-        const std::size_t least = std::max(alignment, MemoryResourceTraits<typename TestFixture::R>::preferred_alignment);
+        const std::size_t least =
+            std::max(alignment, MemoryResourceTraits<typename TestFixture::R>::preferred_alignment);
         EXPECT_EQ((Detail::toAddress(first) | Detail::toAddress(second)) % least, 0U);
         resource.deallocate(first, 3, alignment);
         resource.deallocate(second, 3, alignment);
     }
-    EXPECT_THAT([&] { return resource.allocate(8, 48); }, ThrowsMessage<std::invalid_argument>(HasSubstr("power of two")));
+    EXPECT_THAT([&] { return resource.allocate(8, 48); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr("power of two")));
 }
 
 TYPED_TEST_P(EveryResource, GivesDistinctBlocksOfNoBytes) {
@@ -96,7 +102,8 @@ TYPED_TEST_P(EveryResource, RefusesWhatCannotFitAndGoesOn) {
         EXPECT_THROW(static_cast<void>(resource.allocate(bytes)), OutOfMemory);
     }
     resource.setLimit(8 * mebi);
-    EXPECT_THAT([&] { return resource.allocate(9 * mebi); }, ThrowsMessage<std::bad_alloc>(HasSubstr("limit 8388608 bytes")));
+    EXPECT_THAT([&] { return resource.allocate(9 * mebi); },
+                ThrowsMessage<std::bad_alloc>(HasSubstr("limit 8388608 bytes")));
     resource.deallocate(resource.allocate(8 * mebi), 8 * mebi);
     resource.setLimit({});
 }
@@ -166,6 +173,7 @@ TYPED_TEST_P(EveryResource, GrowsABufferInPlace) {
     EXPECT_EQ(cache.rows(), 21U);
 }
 
-REGISTER_TYPED_TEST_SUITE_P(EveryResource, KeepsContentsThroughRandomCalls, AlignsAsItsTraitsOrTheCallerAsk, GivesDistinctBlocksOfNoBytes,
-                            CountsLiveAndHeldMemoryAndTrimsToNothing, RefusesWhatCannotFitAndGoesOn, IsAHandleOnOnePool,
-                            ServesThreadsThatFreeEachOthersBlocks, BacksAStandardAllocator, GrowsABufferInPlace);
+REGISTER_TYPED_TEST_SUITE_P(EveryResource, KeepsContentsThroughRandomCalls, AlignsAsItsTraitsOrTheCallerAsk,
+                            GivesDistinctBlocksOfNoBytes, CountsLiveAndHeldMemoryAndTrimsToNothing,
+                            RefusesWhatCannotFitAndGoesOn, IsAHandleOnOnePool, ServesThreadsThatFreeEachOthersBlocks,
+                            BacksAStandardAllocator, GrowsABufferInPlace);

@@ -13,14 +13,20 @@ void launch(cudaStream_t stream, Work work) {
 }
 
 /// For speed it samples: a word in every 64 bytes near the ends, and in every page between them.
-template <class Action> void pattern(const void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream, Action action) {
+template <class Action>
+void pattern(const void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream, Action action) {
     launch(stream, {[=] {
-        auto* words = static_cast<std::uint64_t*>(const_cast<void*>(block));
-        constexpr std::size_t denseWords = 8192;
-        for (std::size_t i = 0; i < bytes / 8; i += i < denseWords || bytes / 8 - i < denseWords ? 8 : 512 - (reinterpret_cast<std::uintptr_t>(words + i) / 8 % 512)) {
-            action(words[i], seed * 0x9E3779B97F4A7C15U + i);
-        }
-    }, {}, nullptr});
+                        auto* words = static_cast<std::uint64_t*>(const_cast<void*>(block));
+                        constexpr std::size_t denseWords = 8192;
+                        for (std::size_t i = 0; i < bytes / 8;
+                             i += i < denseWords || bytes / 8 - i < denseWords
+                                      ? 8
+                                      : 512 - (reinterpret_cast<std::uintptr_t>(words + i) / 8 % 512)) {
+                            action(words[i], seed * 0x9E3779B97F4A7C15U + i);
+                        }
+                    },
+                    {},
+                    nullptr});
 }
 
 } // namespace
@@ -30,7 +36,8 @@ void write(void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stre
 }
 
 void check(const void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream) {
-    pattern(block, bytes, seed, stream, [](std::uint64_t word, std::uint64_t value) { machine().wrongWords += word != value ? 1 : 0; });
+    pattern(block, bytes, seed, stream,
+            [](std::uint64_t word, std::uint64_t value) { machine().wrongWords += word != value ? 1 : 0; });
 }
 
 std::uint64_t wrongWords() {
@@ -48,7 +55,9 @@ void fault(cudaStream_t stream) {
     launch(stream, {[] { machine().devices[0].sticky = CUDA_ERROR_LAUNCH_FAILED; }, {}, nullptr});
 }
 
-Gate::Gate(cudaStream_t stream) : state_(std::make_shared<std::atomic<int>>(0)) { launch(stream, {nullptr, {}, state_}); }
+Gate::Gate(cudaStream_t stream) : state_(std::make_shared<std::atomic<int>>(0)) {
+    launch(stream, {nullptr, {}, state_});
+}
 
 bool Gate::open() {
     const std::scoped_lock lock(machine().mutex);

@@ -38,7 +38,8 @@ void require(bool holds, const char* rule) {
 }
 
 Device& current() {
-    require(!thisThread().contexts.empty() && thisThread().contexts.back()->contextId != 0, "this call needs a living context to be current");
+    require(!thisThread().contexts.empty() && thisThread().contexts.back()->contextId != 0,
+            "this call needs a living context to be current");
     return *thisThread().contexts.back();
 }
 
@@ -91,7 +92,8 @@ void Machine::destroyContext(Device& device) {
     }
     std::erase_if(queues, onDevice);
     for (auto at = regions.begin(); at != regions.end();) {
-        if (const auto region = at++; region->second.device == device.ordinal && region->second.kind != Region::Kind::mapped) {
+        if (const auto region = at++;
+            region->second.device == device.ordinal && region->second.kind != Region::Kind::mapped) {
             releaseRegion(region->first);
         }
     }
@@ -115,19 +117,29 @@ template <class Action> CUresult simply(Action action) {
     return reliably([&] { return action(), CUDA_SUCCESS; });
 }
 
-// NOLINTNEXTLINE(readability-function-cognitive-complexity): a list of small functions.
 void addContextFunctions(Driver& cu) {
-    cu.CtxGetCurrent = [](CUcontext* out) { return simply([=] { *out = thisThread().contexts.empty() ? nullptr : handleOf(*thisThread().contexts.back()); }); };
-    cu.CtxPushCurrent = [](CUcontext context) { return simply([=] { thisThread().contexts.push_back(&deviceOf(context)); }); };
+    cu.CtxGetCurrent = [](CUcontext* out) {
+        return simply(
+            [=] { *out = thisThread().contexts.empty() ? nullptr : handleOf(*thisThread().contexts.back()); });
+    };
+    cu.CtxPushCurrent = [](CUcontext context) {
+        return simply([=] { thisThread().contexts.push_back(&deviceOf(context)); });
+    };
     cu.CtxPopCurrent = [](CUcontext* /*out*/) { return simply([] { thisThread().contexts.pop_back(); }); };
     cu.CtxGetDevice = [](CUdevice* out) { return call([=] { return *out = current().ordinal, CUDA_SUCCESS; }); };
     cu.CtxGetId = [](CUcontext context, unsigned long long* out) {
-        return reliably([=] { return *out = deviceOf(context).contextId != 0 ? deviceOf(context).contextId : *out, CUDA_SUCCESS; });
+        return reliably(
+            [=] { return (*out = deviceOf(context).contextId) != 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED; });
     };
     cu.CtxEnablePeerAccess = [](CUcontext owner, unsigned /*flags*/) {
-        return call([=] { return deviceOf(owner).peers.insert(current().ordinal).second ? CUDA_SUCCESS : CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED; });
+        return call([=] {
+            return deviceOf(owner).peers.insert(current().ordinal).second ? CUDA_SUCCESS
+                                                                          : CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+        });
     };
-    cu.DeviceCanAccessPeer = [](int* can, CUdevice device, CUdevice peer) { return simply([=] { *can = device != peer ? 1 : 0; }); };
+    cu.DeviceCanAccessPeer = [](int* can, CUdevice device, CUdevice peer) {
+        return simply([=] { *can = device != peer ? 1 : 0; });
+    };
     cu.DevicePrimaryCtxRetain = [](CUcontext* out, CUdevice ordinal) {
         return call([=] { return ++deviceOf(*out = handleOf(machine().activate(ordinal))).retained, CUDA_SUCCESS; });
     };
@@ -139,9 +151,12 @@ void addContextFunctions(Driver& cu) {
         });
     };
     cu.DevicePrimaryCtxGetState = [](CUdevice ordinal, unsigned* /*flags*/, int* active) {
-        return simply([=] { *active = machine().devices.at(static_cast<std::size_t>(ordinal)).contextId != 0 ? 1 : 0; });
+        return simply(
+            [=] { *active = machine().devices.at(static_cast<std::size_t>(ordinal)).contextId != 0 ? 1 : 0; });
     };
-    cu.ThreadExchangeStreamCaptureMode = [](CUstreamCaptureMode* mode) { return simply([=] { std::swap(*mode, thisThread().captureMode); }); };
+    cu.ThreadExchangeStreamCaptureMode = [](CUstreamCaptureMode* mode) {
+        return simply([=] { std::swap(*mode, thisThread().captureMode); });
+    };
     cu.GetErrorName = cu.GetErrorString = [](CUresult error, const char** text) {
         *text = error == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : "a simulated error";
         return CUDA_SUCCESS;
@@ -149,7 +164,9 @@ void addContextFunctions(Driver& cu) {
     cu.DeviceGetAttribute = [](int* out, CUdevice_attribute attribute, CUdevice device) {
         constexpr int lastKnown = 135; // As a driver that is older than the toolkit.
         return reliably([=] {
-            *out = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ? int{machine().virtualMemory} : 1000 * (device + 1) + attribute;
+            *out = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+                       ? int{machine().virtualMemory}
+                       : 1000 * (device + 1) + attribute;
             return attribute <= lastKnown ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
         });
     };

@@ -29,13 +29,16 @@ int physicalMemory() {
 }
 
 struct Page {
-    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * deviceBytes), bytes(size), device(&owner) { device->used += bytes; }
+    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * deviceBytes), bytes(size), device(&owner) {
+        device->used += bytes;
+    }
     Page(const Page&) = delete;
     Page& operator=(const Page&) = delete;
 
     ~Page() {
         device->used -= bytes;
-        fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(bytes));
+        fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                  static_cast<off_t>(bytes));
     }
 
     std::uint64_t offset;
@@ -81,10 +84,15 @@ CUresult release(std::uintptr_t address) {
 CUresult mapPage(CUdeviceptr address, std::size_t bytes, CUmemGenericAllocationHandle handle) {
     const auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
     const auto range = std::prev(machine().reservations.upper_bound(address));
-    require(bytes == page.bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second, "a page must be mapped whole, within a reservation");
+    require(bytes == page.bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second,
+            "a page must be mapped whole, within a reservation");
     const auto next = machine().regions.lower_bound(address);
-    require(machine().regionOf(address) == nullptr && (next == machine().regions.end() || next->first >= address + bytes), "two mappings overlap");
-    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physicalMemory(), static_cast<off_t>(page.offset)) != MAP_FAILED, "the system has no mappings left");
+    require(machine().regionOf(address) == nullptr &&
+                (next == machine().regions.end() || next->first >= address + bytes),
+            "two mappings overlap");
+    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physicalMemory(),
+                 static_cast<off_t>(page.offset)) != MAP_FAILED,
+            "the system has no mappings left");
     machine().regions.emplace(address, Region{Kind::mapped, bytes, page.device->ordinal, {}, machine().pages[handle]});
     return CUDA_SUCCESS;
 }
@@ -99,26 +107,38 @@ CUresult copyRows(Rows to, Rows from, std::size_t width, std::size_t height, CUs
         const Region* source = machine().regionOf(from.address);
         const Region* target = machine().regionOf(to.address);
         for (const auto& [rows, region] : {std::pair{from, source}, {to, target}}) {
-            const bool crosses = region != nullptr && region->kind != Kind::mapped && machine().regionOf(rows.address, (height - 1) * rows.pitch + width) == nullptr;
+            const bool crosses = region != nullptr && region->kind != Kind::mapped &&
+                                 machine().regionOf(rows.address, (height - 1) * rows.pitch + width) == nullptr;
             if (crosses || (height > 1 && rows.pitch < width)) {
                 return CUDA_ERROR_INVALID_VALUE;
             }
         }
-        require(peers || source == nullptr || target == nullptr || source->kind != Kind::mapped || target->kind != Kind::mapped || source->device == target->device,
+        require(peers || source == nullptr || target == nullptr || source->kind != Kind::mapped ||
+                    target->kind != Kind::mapped || source->device == target->device,
                 "a copy between two devices' virtual memory must name their contexts");
         const auto* start = static_cast<const std::byte*>(toPointer(from.address));
-        const auto staged = source != nullptr ? nullptr : std::make_shared<std::vector<std::byte>>(start, start + (height - 1) * from.pitch + width);
-        const CUresult result = machine().enqueue(stream, {[=] {
-            for (std::size_t row = 0; row < height; ++row) {
-                std::memcpy(toPointer(to.address + row * to.pitch), (staged ? staged->data() : start) + row * from.pitch, width);
-            }
-        }, {}, nullptr});
+        const auto staged =
+            source != nullptr
+                ? nullptr
+                : std::make_shared<std::vector<std::byte>>(start, start + (height - 1) * from.pitch + width);
+        const CUresult result =
+            machine().enqueue(stream, {[=] {
+                                           for (std::size_t row = 0; row < height; ++row) {
+                                               std::memcpy(toPointer(to.address + row * to.pitch),
+                                                           (staged ? staged->data() : start) + row * from.pitch, width);
+                                           }
+                                       },
+                                       {},
+                                       nullptr});
         return target != nullptr ? result : machine().reach({endOf(machine().queueOf(stream))}, current().ordinal);
     });
 }
 
 template <class Word> CUresult set(CUdeviceptr address, Word value, std::size_t count, CUstream stream) {
-    return call([=] { return machine().enqueue(stream, {[=] { std::fill_n(static_cast<Word*>(toPointer(address)), count, value); }, {}, nullptr}); });
+    return call([=] {
+        return machine().enqueue(
+            stream, {[=] { std::fill_n(static_cast<Word*>(toPointer(address)), count, value); }, {}, nullptr});
+    });
 }
 
 CUresult hint(CUdeviceptr address, std::size_t bytes) {
@@ -129,12 +149,14 @@ CUresult hint(CUdeviceptr address, std::size_t bytes) {
     });
 }
 
-// NOLINTNEXTLINE(readability-function-cognitive-complexity): a list of small functions.
 void addVirtualMemory(Driver& cu) {
-    cu.MemGetAllocationGranularity = [](std::size_t* out, const CUmemAllocationProp* /*kind*/, CUmemAllocationGranularity_flags /*flags*/) {
-        return call([=] { return *out = pageBytes, machine().virtualMemory ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED; });
+    cu.MemGetAllocationGranularity = [](std::size_t* out, const CUmemAllocationProp* /*kind*/,
+                                        CUmemAllocationGranularity_flags /*flags*/) {
+        return call(
+            [=] { return *out = pageBytes, machine().virtualMemory ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED; });
     };
-    cu.MemAddressReserve = [](CUdeviceptr* out, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*wanted*/, unsigned long long /*flags*/) {
+    cu.MemAddressReserve = [](CUdeviceptr* out, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*wanted*/,
+                              unsigned long long /*flags*/) {
         return call([=] { return machine().reservations[*out = mapAligned(bytes, PROT_NONE)] = bytes, CUDA_SUCCESS; });
     };
     cu.MemAddressFree = [](CUdeviceptr address, std::size_t bytes) {
@@ -147,7 +169,8 @@ void addVirtualMemory(Driver& cu) {
             return machine().reservations.erase(address), CUDA_SUCCESS;
         });
     };
-    cu.MemCreate = [](CUmemGenericAllocationHandle* out, std::size_t bytes, const CUmemAllocationProp* kind, unsigned long long /*flags*/) {
+    cu.MemCreate = [](CUmemGenericAllocationHandle* out, std::size_t bytes, const CUmemAllocationProp* kind,
+                      unsigned long long /*flags*/) {
         return call([=] {
             Device& device = machine().devices.at(static_cast<std::size_t>(kind->location.id));
             require(bytes != 0 && bytes % pageBytes == 0, "a page must be a multiple of the granularity");
@@ -158,35 +181,53 @@ void addVirtualMemory(Driver& cu) {
             return machine().pages[*out = page->offset] = page, CUDA_SUCCESS;
         });
     };
-    cu.MemRelease = [](CUmemGenericAllocationHandle page) { return call([=] { return require(machine().pages.erase(page) == 1, "a page was released twice"), CUDA_SUCCESS; }); };
-    cu.MemMap = [](CUdeviceptr address, std::size_t bytes, std::size_t /*offset*/, CUmemGenericAllocationHandle page, unsigned long long /*flags*/) {
-        return call([=] { return mapPage(address, bytes, page); });
+    cu.MemRelease = [](CUmemGenericAllocationHandle page) {
+        return call(
+            [=] { return require(machine().pages.erase(page) == 1, "a page was released twice"), CUDA_SUCCESS; });
     };
+    cu.MemMap = [](CUdeviceptr address, std::size_t bytes, std::size_t /*offset*/, CUmemGenericAllocationHandle page,
+                   unsigned long long /*flags*/) { return call([=] { return mapPage(address, bytes, page); }); };
     cu.MemSetAccess = [](CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* readers, std::size_t count) {
         return call([=] {
-            std::for_each_n(readers, count, [=](const auto& reader) { machine().regions.at(address).readers.insert(reader.location.id); });
+            std::for_each_n(readers, count, [=](const auto& reader) {
+                machine().regions.at(address).readers.insert(reader.location.id);
+            });
             return mprotect(toPointer(address), bytes, PROT_READ | PROT_WRITE), CUDA_SUCCESS;
         });
     };
     cu.MemUnmap = [](CUdeviceptr address, std::size_t bytes) {
         return call([=] {
             require(machine().regions.at(address).bytes == bytes, "a page must be unmapped whole");
-            require(mmap(toPointer(address), bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED, "the system has no mappings left");
+            require(mmap(toPointer(address), bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED,
+                    "the system has no mappings left");
             return machine().regions.erase(address), CUDA_SUCCESS;
         });
     };
 }
 
 void addCopies(Driver& cu) {
-    cu.MemcpyAsync = [](CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) { return copyRows({to}, {from}, bytes, 1, stream, false); };
-    cu.MemcpyPeerAsync = [](CUdeviceptr to, CUcontext /*toContext*/, CUdeviceptr from, CUcontext /*fromContext*/, std::size_t bytes, CUstream stream) { return copyRows({to}, {from}, bytes, 1, stream, true); };
-    cu.Memcpy2DAsync = [](const CUDA_MEMCPY2D* copy, CUstream stream) { return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes, copy->Height, stream, false); };
-    cu.Memcpy3DPeerAsync = [](const CUDA_MEMCPY3D_PEER* copy, CUstream stream) { return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes, copy->Height, stream, true); };
+    cu.MemcpyAsync = [](CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+        return copyRows({to}, {from}, bytes, 1, stream, false);
+    };
+    cu.MemcpyPeerAsync = [](CUdeviceptr to, CUcontext /*toContext*/, CUdeviceptr from, CUcontext /*fromContext*/,
+                            std::size_t bytes,
+                            CUstream stream) { return copyRows({to}, {from}, bytes, 1, stream, true); };
+    cu.Memcpy2DAsync = [](const CUDA_MEMCPY2D* copy, CUstream stream) {
+        return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes,
+                        copy->Height, stream, false);
+    };
+    cu.Memcpy3DPeerAsync = [](const CUDA_MEMCPY3D_PEER* copy, CUstream stream) {
+        return copyRows({copy->dstDevice, copy->dstPitch}, {copy->srcDevice, copy->srcPitch}, copy->WidthInBytes,
+                        copy->Height, stream, true);
+    };
     cu.MemsetD8Async = set<unsigned char>;
     cu.MemsetD16Async = set<unsigned short>;
     cu.MemsetD32Async = set<unsigned>;
-    cu.MemPrefetchAsync = [](CUdeviceptr address, std::size_t bytes, CUmemLocation /*to*/, unsigned /*flags*/, CUstream /*stream*/) { return hint(address, bytes); };
-    cu.MemAdvise = [](CUdeviceptr address, std::size_t bytes, CUmem_advise /*advice*/, CUmemLocation /*where*/) { return hint(address, bytes); };
+    cu.MemPrefetchAsync = [](CUdeviceptr address, std::size_t bytes, CUmemLocation /*to*/, unsigned /*flags*/,
+                             CUstream /*stream*/) { return hint(address, bytes); };
+    cu.MemAdvise = [](CUdeviceptr address, std::size_t bytes, CUmem_advise /*advice*/, CUmemLocation /*where*/) {
+        return hint(address, bytes);
+    };
 }
 
 } // namespace
@@ -198,7 +239,8 @@ Region* Machine::regionOf(std::uintptr_t address, std::size_t bytes) {
 
 void Machine::releaseRegion(std::uintptr_t address) {
     const Region region = regions.extract(address).mapped();
-    (region.kind == Kind::device ? devices.at(static_cast<std::size_t>(region.device)).used : hostBytes) -= region.bytes;
+    (region.kind == Kind::device ? devices.at(static_cast<std::size_t>(region.device)).used : hostBytes) -=
+        region.bytes;
     if (region.kind != Kind::registered) {
         munmap(toPointer(address), roundUp(region.bytes, pageBytes));
     }
@@ -221,7 +263,8 @@ bool Machine::reachable(const void* pointer, int device) {
     if (region == nullptr || region->kind == Kind::mapped) {
         return region != nullptr && region->readers.contains(device);
     }
-    return region->kind != Kind::device || region->device == device || devices.at(static_cast<std::size_t>(region->device)).peers.contains(device);
+    return region->kind != Kind::device || region->device == device ||
+           devices.at(static_cast<std::size_t>(region->device)).peers.contains(device);
 }
 
 void addMemoryFunctions(Driver& cu) {
@@ -232,23 +275,32 @@ void addMemoryFunctions(Driver& cu) {
         require(machine().concurrentManagedAccess, "the host will fault on this managed memory while any kernel runs");
         return allocate(out, bytes, Kind::managed);
     };
-    cu.MemHostAlloc = [](void** out, std::size_t bytes, unsigned /*flags*/) { return allocate(out, bytes, Kind::hostAllocated); };
+    cu.MemHostAlloc = [](void** out, std::size_t bytes, unsigned /*flags*/) {
+        return allocate(out, bytes, Kind::hostAllocated);
+    };
     cu.MemFree = [](CUdeviceptr address) { return release(address); };
     cu.MemFreeHost = cu.MemHostUnregister = [](void* start) { return release(toAddress(start)); };
     cu.MemHostRegister = [](void* start, std::size_t bytes, unsigned /*flags*/) {
         return call([=] {
-            if (const CUresult result = machine().hostRegister ? machine().forbiddenInCapture() : CUDA_ERROR_NOT_SUPPORTED; result != CUDA_SUCCESS) {
+            if (const CUresult result =
+                    machine().hostRegister ? machine().forbiddenInCapture() : CUDA_ERROR_NOT_SUPPORTED;
+                result != CUDA_SUCCESS) {
                 return result;
             }
             machine().hostBytes += bytes;
-            return machine().regions.emplace(toAddress(start), Region{Kind::registered, bytes, current().ordinal, {}, nullptr}), CUDA_SUCCESS;
+            return machine().regions.emplace(toAddress(start),
+                                             Region{Kind::registered, bytes, current().ordinal, {}, nullptr}),
+                   CUDA_SUCCESS;
         });
     };
-    cu.MemGetInfo = [](std::size_t* free, std::size_t* total) { return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; }); };
+    cu.MemGetInfo = [](std::size_t* free, std::size_t* total) {
+        return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; });
+    };
     cu.PointerGetAttribute = [](void* out, CUpointer_attribute /*attribute*/, CUdeviceptr address) {
         return call([=] {
             const Region* region = machine().regionOf(address);
-            return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS) : CUDA_ERROR_INVALID_VALUE;
+            return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS)
+                                     : CUDA_ERROR_INVALID_VALUE;
         });
     };
 }

@@ -8,9 +8,13 @@ using namespace Simulated;
 
 namespace {
 
-cudaError_t note(CUresult result) { return result == CUDA_SUCCESS ? cudaSuccess : thisThread().lastError = static_cast<cudaError_t>(result); }
+cudaError_t note(CUresult result) {
+    return result == CUDA_SUCCESS ? cudaSuccess : thisThread().lastError = static_cast<cudaError_t>(result);
+}
 
-cudaError_t runtimeCall(const std::function<CUresult()>& body) { return runtime([&] { return call(body); }); }
+cudaError_t runtimeCall(const std::function<CUresult()>& body) {
+    return runtime([&] { return call(body); });
+}
 
 } // namespace
 
@@ -25,20 +29,23 @@ cudaError_t Simulated::runtime(const std::function<CUresult()>& body) {
     return note(body());
 }
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 cudaError_t cudaDriverGetVersion(int* out) { return *out = machine().driverVersion, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int* out) { return *out = machine().runtimeVersion, cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "a simulated error"; }
 cudaError_t cudaGetLastError() { return std::exchange(thisThread().lastError, cudaSuccess); }
-cudaError_t cudaGetDevice(int* out) { return *out = thisThread().contexts.empty() ? 0 : thisThread().contexts.back()->ordinal, cudaSuccess; }
+cudaError_t cudaGetDevice(int* out) {
+    return *out = thisThread().contexts.empty() ? 0 : thisThread().contexts.back()->ordinal, cudaSuccess;
+}
 
 cudaError_t cudaGetDeviceCount(int* out) {
     return note(reliably([=] { return (*out = machine().deviceCount) != 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }));
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* wanted, void** out, unsigned /*version*/, unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* /*status*/) {
+cudaError_t cudaGetDriverEntryPointByVersion(const char* wanted, void** out, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*status*/) {
 #define ADD(name, version) {"cu" #name, reinterpret_cast<void*>(functions().name)},
     *out = std::map<std::string, void*>{MILA_COMPUTE_DRIVER_FUNCTIONS(ADD)}.at(wanted);
 #undef ADD
@@ -67,22 +74,40 @@ cudaError_t cudaSetDevice(int device) {
     return runtime([] { return CUDA_SUCCESS; });
 }
 
-cudaError_t cudaDeviceSynchronize() { return runtimeCall([] { return machine().reach(machine().allWork(current().ordinal), current().ordinal); }); }
-cudaError_t cudaDeviceReset() { return runtimeCall([] { return machine().destroyContext(current()), CUDA_SUCCESS; }); }
-cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) { return runtime([=] { return functions().MemGetInfo(free, total); }); }
-cudaError_t cudaMalloc(void** out, std::size_t bytes) { return runtime([=] { return functions().MemAlloc(reinterpret_cast<CUdeviceptr*>(out), bytes); }); }
-cudaError_t cudaFree(void* block) { return runtime([=] { return functions().MemFree(reinterpret_cast<CUdeviceptr>(block)); }); }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned flags) { return runtime([=] { return functions().StreamCreateWithPriority(out, flags, 0); }); }
-cudaError_t cudaStreamDestroy(cudaStream_t stream) { return runtime([=] { return functions().StreamDestroy(stream); }); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return runtime([=] { return functions().StreamSynchronize(stream); }); }
+cudaError_t cudaDeviceSynchronize() {
+    return runtimeCall([] { return machine().reach(machine().allWork(current().ordinal), current().ordinal); });
+}
+cudaError_t cudaDeviceReset() {
+    return runtimeCall([] { return machine().destroyContext(current()), CUDA_SUCCESS; });
+}
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+    return runtime([=] { return functions().MemGetInfo(free, total); });
+}
+cudaError_t cudaMalloc(void** out, std::size_t bytes) {
+    return runtime([=] { return functions().MemAlloc(reinterpret_cast<CUdeviceptr*>(out), bytes); });
+}
+cudaError_t cudaFree(void* block) {
+    return runtime([=] { return functions().MemFree(reinterpret_cast<CUdeviceptr>(block)); });
+}
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned flags) {
+    return runtime([=] { return functions().StreamCreateWithPriority(out, flags, 0); });
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    return runtime([=] { return functions().StreamDestroy(stream); });
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    return runtime([=] { return functions().StreamSynchronize(stream); });
+}
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-    return runtime([=] { return reliably([=] {
-        Graph& graph = *(machine().queueOf(stream)->capture = std::make_shared<Graph>());
-        graph.id = machine().nextId++;
-        graph.mode = mode;
-        return CUDA_SUCCESS;
-    }); });
+    return runtime([=] {
+        return reliably([=] {
+            Graph& graph = *(machine().queueOf(stream)->capture = std::make_shared<Graph>());
+            graph.id = machine().nextId++;
+            graph.mode = mode;
+            return CUDA_SUCCESS;
+        });
+    });
 }
 
 // A handle on a graph is a shared pointer. Launches hold one too, until they have run.
@@ -105,11 +130,16 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* out) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long /*flags*/) {
-    return *out = reinterpret_cast<cudaGraphExec_t>(new GraphHandle(*reinterpret_cast<GraphHandle*>(graph))), cudaSuccess;
+    return *out = reinterpret_cast<cudaGraphExec_t>(new GraphHandle(*reinterpret_cast<GraphHandle*>(graph))),
+           cudaSuccess;
 }
 
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return note(reliably([=] { return delete reinterpret_cast<GraphHandle*>(graph), CUDA_SUCCESS; })); }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph)); }
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    return note(reliably([=] { return delete reinterpret_cast<GraphHandle*>(graph), CUDA_SUCCESS; }));
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph));
+}
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
     return runtime([=] {
@@ -122,4 +152,3 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
     });
 }
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)

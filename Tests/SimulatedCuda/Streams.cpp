@@ -1,7 +1,6 @@
 // Simulated streams, events and captures.
 #include <SimulatedCuda/Machine.hpp>
 
-
 namespace Simulated {
 namespace {
 
@@ -51,13 +50,16 @@ CUresult recordContext(CUcontext context, CUevent handle) {
 
 CUresult queryEvent(CUevent handle) {
     Event& event = eventOf(handle);
-    if (const CUresult result = event.capture ? spoil(*event.capture) : machine().forbiddenInCapture(); result != CUDA_SUCCESS) {
+    if (const CUresult result = event.capture ? spoil(*event.capture) : machine().forbiddenInCapture();
+        result != CUDA_SUCCESS) {
         return result;
     }
     const auto passed = [](const Mark& mark) {
         const auto idle = [](const Work& work) { return !work.run && !work.gate && work.after.empty(); };
         const auto& work = mark.queue->work;
-        return mark.queue->done >= mark.position || std::all_of(work.begin(), work.begin() + static_cast<std::ptrdiff_t>(mark.position - mark.queue->done), idle);
+        return mark.queue->done >= mark.position ||
+               std::all_of(work.begin(), work.begin() + static_cast<std::ptrdiff_t>(mark.position - mark.queue->done),
+                           idle);
     };
     const bool mayRun = std::exchange(event.asked, true) || std::ranges::all_of(event.marks, passed);
     return mayRun && machine().tryToReach(event.marks) ? current().sticky : CUDA_ERROR_NOT_READY;
@@ -99,7 +101,8 @@ CUresult Machine::enqueue(CUstream stream, Work work) {
         return queue->capture->spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
     }
     for (const auto& other : queues) {
-        if (other != queue && other->device == queue->device && other->blocking && queue->blocking && (other->legacy || queue->legacy) && !other->work.empty()) {
+        if (other != queue && other->device == queue->device && other->blocking && queue->blocking &&
+            (other->legacy || queue->legacy) && !other->work.empty()) {
             work.after.push_back(endOf(other));
         }
     }
@@ -117,7 +120,7 @@ std::vector<Mark> Machine::allWork(int device) {
     return marks;
 }
 
-bool Machine::tryToReach(const std::vector<Mark>& marks) { // NOLINT(misc-no-recursion)
+bool Machine::tryToReach(const std::vector<Mark>& marks) {
     for (const auto& [queue, position] : marks) {
         for (; queue->done < position; ++queue->done, queue->work.pop_front()) {
             const Work& work = queue->work.front();
@@ -136,26 +139,29 @@ CUresult Machine::reach(const std::vector<Mark>& marks, int device) {
     if (const CUresult result = forbiddenInCapture(); result != CUDA_SUCCESS) {
         return result;
     }
-    require(gateOpened.wait_for(mutex, std::chrono::seconds(20), [&] { return tryToReach(marks); }), "the host waits for a kernel that waits for the host");
+    require(gateOpened.wait_for(mutex, std::chrono::seconds(20), [&] { return tryToReach(marks); }),
+            "the host waits for a kernel that waits for the host");
     return devices.at(static_cast<std::size_t>(device)).sticky;
 }
 
 CUresult Machine::forbiddenInCapture() {
     for (const auto& queue : queues) {
-        if (queue->capture && queue->capture->mode == cudaStreamCaptureModeGlobal && thisThread().captureMode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
+        if (queue->capture && queue->capture->mode == cudaStreamCaptureModeGlobal &&
+            thisThread().captureMode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
             return spoil(*queue->capture);
         }
     }
     return CUDA_SUCCESS;
 }
 
-// NOLINTNEXTLINE(readability-function-cognitive-complexity): a list of small functions.
 void addStreamFunctions(Driver& cu) {
     cu.StreamCreateWithPriority = [](CUstream* out, unsigned flags, int /*priority*/) {
         return call([=] {
             auto& streams = machine().streams;
-            const auto index = static_cast<std::size_t>(std::ranges::find(streams, std::shared_ptr<Queue>()) - streams.begin());
-            (index < streams.size() ? streams[index] : streams.emplace_back()) = makeQueue((flags & CU_STREAM_NON_BLOCKING) == 0, false);
+            const auto index =
+                static_cast<std::size_t>(std::ranges::find(streams, std::shared_ptr<Queue>()) - streams.begin());
+            (index < streams.size() ? streams[index] : streams.emplace_back()) =
+                makeQueue((flags & CU_STREAM_NON_BLOCKING) == 0, false);
             *out = reinterpret_cast<CUstream>(firstHandle + index); // NOLINT(performance-no-int-to-ptr)
             return CUDA_SUCCESS;
         });
@@ -169,7 +175,10 @@ void addStreamFunctions(Driver& cu) {
         });
     };
     cu.StreamGetCtx = [](CUstream stream, CUcontext* out) {
-        return call([=] { return *out = reinterpret_cast<CUcontext>(&machine().activate(machine().queueOf(stream)->device)), CUDA_SUCCESS; });
+        return call([=] {
+            return *out = reinterpret_cast<CUcontext>(&machine().activate(machine().queueOf(stream)->device)),
+                   CUDA_SUCCESS;
+        });
     };
     cu.StreamGetId = [](CUstream stream, unsigned long long* out) {
         return call([=] {
@@ -178,8 +187,12 @@ void addStreamFunctions(Driver& cu) {
             return queue->capture ? spoil(*queue->capture) : CUDA_SUCCESS;
         });
     };
-    cu.StreamIsCapturing = [](CUstream stream, CUstreamCaptureStatus* out) { return call([=] { return *out = statusOf(*machine().queueOf(stream)), CUDA_SUCCESS; }); };
-    cu.StreamGetCaptureInfo = [](CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph, const CUgraphNode** /*nodes*/, const CUgraphEdgeData** /*edges*/, std::size_t* /*count*/) {
+    cu.StreamIsCapturing = [](CUstream stream, CUstreamCaptureStatus* out) {
+        return call([=] { return *out = statusOf(*machine().queueOf(stream)), CUDA_SUCCESS; });
+    };
+    cu.StreamGetCaptureInfo = [](CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                 const CUgraphNode** /*nodes*/, const CUgraphEdgeData** /*edges*/,
+                                 std::size_t* /*count*/) {
         return call([=] {
             const auto queue = machine().queueOf(stream);
             *status = statusOf(*queue);
@@ -194,7 +207,9 @@ void addStreamFunctions(Driver& cu) {
             return queue->capture ? spoil(*queue->capture) : machine().reach({endOf(queue)}, queue->device);
         });
     };
-    cu.StreamWaitEvent = [](CUstream stream, CUevent event, unsigned /*flags*/) { return call([=] { return waitForEvent(stream, event); }); };
+    cu.StreamWaitEvent = [](CUstream stream, CUevent event, unsigned /*flags*/) {
+        return call([=] { return waitForEvent(stream, event); });
+    };
     cu.EventCreate = [](CUevent* out, unsigned /*flags*/) {
         return call([=] {
             *out = reinterpret_cast<CUevent>(machine().nextId++); // NOLINT(performance-no-int-to-ptr)
@@ -202,19 +217,32 @@ void addStreamFunctions(Driver& cu) {
             return CUDA_SUCCESS;
         });
     };
-    cu.EventDestroy = [](CUevent event) { return call([=] { return eventOf(event), machine().events.erase(event), CUDA_SUCCESS; }); };
+    cu.EventDestroy = [](CUevent event) {
+        return call([=] { return eventOf(event), machine().events.erase(event), CUDA_SUCCESS; });
+    };
     cu.EventRecord = [](CUevent event, CUstream stream) { return call([=] { return recordEvent(event, stream); }); };
-    cu.CtxRecordEvent = [](CUcontext context, CUevent event) { return call([=] { return recordContext(context, event); }); };
+    cu.CtxRecordEvent = [](CUcontext context, CUevent event) {
+        return call([=] { return recordContext(context, event); });
+    };
     cu.EventQuery = [](CUevent event) { return call([=] { return queryEvent(event); }); };
-    cu.EventSynchronize = [](CUevent event) { return call([=] { return machine().reach(std::vector(eventOf(event).marks), eventOf(event).device); }); };
+    cu.EventSynchronize = [](CUevent event) {
+        return call([=] { return machine().reach(std::vector(eventOf(event).marks), eventOf(event).device); });
+    };
     cu.EventElapsedTime = [](float* out, CUevent start, CUevent end) {
-        return call([=] { return *out = static_cast<float>(eventOf(end).marks.at(0).position - eventOf(start).marks.at(0).position), CUDA_SUCCESS; });
+        return call([=] {
+            return *out = static_cast<float>(eventOf(end).marks.at(0).position - eventOf(start).marks.at(0).position),
+                   CUDA_SUCCESS;
+        });
     };
     using UserObject = std::shared_ptr<void>;
-    cu.UserObjectCreate = [](CUuserObject* out, void* pointer, CUhostFn destroy, unsigned /*count*/, unsigned /*flags*/) {
-        return call([=] { return *out = reinterpret_cast<CUuserObject>(new UserObject(pointer, destroy)), CUDA_SUCCESS; });
+    cu.UserObjectCreate = [](CUuserObject* out, void* pointer, CUhostFn destroy, unsigned /*count*/,
+                             unsigned /*flags*/) {
+        return call(
+            [=] { return *out = reinterpret_cast<CUuserObject>(new UserObject(pointer, destroy)), CUDA_SUCCESS; });
     };
-    cu.UserObjectRelease = [](CUuserObject object, unsigned /*count*/) { return call([=] { return delete reinterpret_cast<UserObject*>(object), CUDA_SUCCESS; }); };
+    cu.UserObjectRelease = [](CUuserObject object, unsigned /*count*/) {
+        return call([=] { return delete reinterpret_cast<UserObject*>(object), CUDA_SUCCESS; });
+    };
     cu.GraphRetainUserObject = [](CUgraph graph, CUuserObject object, unsigned /*count*/, unsigned /*flags*/) {
         return call([=] {
             const std::unique_ptr<UserObject> moved(reinterpret_cast<UserObject*>(object));

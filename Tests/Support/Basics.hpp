@@ -22,11 +22,14 @@ inline constexpr std::size_t gibi = kibi * mebi;
 
 /// Sizes from 8 bytes to `most`, as many in each doubling.
 inline std::size_t randomSize(std::mt19937_64& random, std::size_t most) {
-    return static_cast<std::size_t>(std::exp2(std::uniform_real_distribution(3.0, std::log2(static_cast<double>(most)))(random)));
+    return static_cast<std::size_t>(
+        std::exp2(std::uniform_real_distribution(3.0, std::log2(static_cast<double>(most)))(random)));
 }
 
 /// Beside the test program, where the build puts the data and the plug-in.
-inline std::filesystem::path besideTests(const char* name) { return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name; }
+inline std::filesystem::path besideTests(const char* name) {
+    return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
+}
 
 /// A file that is removed with this object.
 struct TemporaryFile {

@@ -91,7 +91,9 @@ private:
 /// The graph of what `body` queues on the stream.
 class Graph {
 public:
-    template <class Body> Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal, decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
+    template <class Body>
+    Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal,
+          decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
         cudaGraph_t graph = nullptr;
         EXPECT_CUDA(begin(stream, mode));
         try {
@@ -123,7 +125,9 @@ private:
 struct BusyBlock {
     static constexpr std::size_t bytes = 4 * mebi;
 
-    BusyBlock(void* block, cudaStream_t stream) : pointer(written(block, stream)), gate(stream) { Gpu::check(pointer, bytes, 1, stream); }
+    BusyBlock(void* block, cudaStream_t stream) : pointer(written(block, stream)), gate(stream) {
+        Gpu::check(pointer, bytes, 1, stream);
+    }
 
     void* pointer;
     Gpu::Gate gate;
@@ -160,7 +164,8 @@ public:
         std::vector<Buffer> holes;
         for (std::size_t i = 0; i < pieces; ++i) {
             holes.emplace_back(piece, CudaDeviceMemoryResource(), stream);
-            Gpu::write(walls_.emplace_back(piece, CudaDeviceMemoryResource(), stream).data(), piece, 50 + i, stream.get());
+            Gpu::write(walls_.emplace_back(piece, CudaDeviceMemoryResource(), stream).data(), piece, 50 + i,
+                       stream.get());
         }
         holes.clear();
         block = Buffer(bytes, {}, stream);

@@ -21,7 +21,8 @@ void require(cudaError_t result) {
 }
 
 template <bool Writes> __global__ void pattern(std::uint64_t* words, std::size_t count, std::uint64_t seed) {
-    for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += std::size_t{gridDim.x} * blockDim.x) {
+    for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count;
+         i += std::size_t{gridDim.x} * blockDim.x) {
         if (const std::uint64_t value = seed * 0x9E3779B97F4A7C15U + i; Writes) {
             words[i] = value;
         } else if (words[i] != value) {
@@ -49,8 +50,12 @@ __global__ void spin(volatile int* state) {
 
 } // namespace
 
-void write(void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream) { launch<true>(block, bytes, seed, stream); }
-void check(const void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream) { launch<false>(block, bytes, seed, stream); }
+void write(void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream) {
+    launch<true>(block, bytes, seed, stream);
+}
+void check(const void* block, std::size_t bytes, std::uint64_t seed, cudaStream_t stream) {
+    launch<false>(block, bytes, seed, stream);
+}
 
 std::uint64_t wrongWords() {
     unsigned long long count = 0;
@@ -67,7 +72,8 @@ void fault(cudaStream_t stream) { trap<<<1, 1, 0, stream>>>(); }
 Gate::Gate(cudaStream_t stream) {
     void* flag = nullptr;
     require(cudaHostAlloc(&flag, sizeof(int), cudaHostAllocMapped));
-    state_.reset(new (flag) std::atomic<int>(closed), [](void* /*kept, since freeing it would wait for the device*/) {});
+    state_.reset(new (flag) std::atomic<int>(closed),
+                 [](void* /*kept, since freeing it would wait for the device*/) {});
     spin<<<1, 1, 0, stream>>>(static_cast<int*>(flag));
     require(cudaGetLastError());
 }

@@ -28,7 +28,8 @@ template <> struct Mila::Dnn::Compute::MemoryResourceTraits<CountingResource> : 
 /// Another maker's device. It stores bytes inverted, so any access that goes around its hooks shows.
 struct ForeignResource : CountingResource {
     static void copyFromHost(void* to, const void* from, std::size_t bytes) {
-        std::transform(static_cast<const std::byte*>(from), static_cast<const std::byte*>(from) + bytes, static_cast<std::byte*>(to), std::bit_not());
+        std::transform(static_cast<const std::byte*>(from), static_cast<const std::byte*>(from) + bytes,
+                       static_cast<std::byte*>(to), std::bit_not());
     }
 
     static void copyToHost(void* to, const void* from, std::size_t bytes) { copyFromHost(to, from, bytes); }

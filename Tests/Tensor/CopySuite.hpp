@@ -11,7 +11,8 @@ template <class T, class Tensor> std::vector<T> contents(const Tensor& tensor, c
     return seen;
 }
 
-template <class R, class T, std::size_t Rank> auto bufferOf(std::vector<T> values, const Shape<Rank>& shape, const StreamRef& stream = {}) {
+template <class R, class T, std::size_t Rank>
+auto bufferOf(std::vector<T> values, const Shape<Rank>& shape, const StreamRef& stream = {}) {
     TensorBuffer<T, R, Rank> buffer(shape, {}, stream);
     copy(TensorView<T, CpuMemoryResource, Rank>(values.data(), shape), buffer, stream);
     return buffer;
@@ -27,7 +28,9 @@ inline std::vector<int> counting(std::size_t count, int first = 0) {
 struct RandomPart {
     explicit RandomPart(std::mt19937_64& random) : first(random() % 3), swapped{random() % 3, random() % 3} {}
 
-    template <class View> View operator()(const View& whole) const { return whole.transposed(swapped[0], swapped[1]).slice(0, first, 4).slice(1, 2 - first, 5).slice(2, first, 6); }
+    template <class View> View operator()(const View& whole) const {
+        return whole.transposed(swapped[0], swapped[1]).slice(0, first, 4).slice(1, 2 - first, 5).slice(2, first, 6);
+    }
 
     std::size_t first;
     std::array<std::size_t, 2> swapped;
@@ -56,7 +59,8 @@ template <class From, class To> void expectCopies(const StreamRef& stream) {
         auto target = bufferOf<To>(wanted, cube, stream);
         copy(in(bufferOf<From>(source, cube, stream).view()), out(target.view()), stream);
         using Host = TensorView<int, CpuMemoryResource, 3>;
-        forEachIndex([&](auto... index) { out(Host(wanted.data(), cube))(index...) = in(Host(source.data(), cube))(index...); });
+        forEachIndex(
+            [&](auto... index) { out(Host(wanted.data(), cube))(index...) = in(Host(source.data(), cube))(index...); });
         EXPECT_EQ(contents<int>(target, stream), wanted);
     }
 }
@@ -69,7 +73,8 @@ template <class R, class T> void expectFills(T value, const StreamRef& stream) {
         std::vector<T> wanted(512);
         auto target = bufferOf<R>(wanted, cube, stream);
         fill(part(target.view()), value, stream);
-        forEachIndex([&](auto... index) { part(TensorView<T, CpuMemoryResource, 3>(wanted.data(), cube))(index...) = value; });
+        forEachIndex(
+            [&](auto... index) { part(TensorView<T, CpuMemoryResource, 3>(wanted.data(), cube))(index...) = value; });
         EXPECT_TRUE(contents<T>(target, stream) == wanted);
     }
     TensorBuffer<T, R> large(mebi + 3, {}, stream);
@@ -79,16 +84,20 @@ template <class R, class T> void expectFills(T value, const StreamRef& stream) {
 
 template <class R> void expectLoads(const StreamRef& stream) {
     const auto values = counting(5 * mebi + 1);
-    const TemporaryFile file("abc" + std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int)));
+    const TemporaryFile file("abc" +
+                             std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int)));
     TensorBuffer<int, R> buffer(values.size(), {}, stream);
     std::vector<std::size_t> seen;
     load(file.path, 3, buffer, stream, [&](std::size_t done, std::size_t total) { seen.push_back(total - done); });
     EXPECT_TRUE(std::ranges::is_sorted(seen, std::greater()) && seen.back() == 0);
 
     EXPECT_THAT([&] { load(file.path, 4, buffer, stream); }, ThrowsMessage<std::out_of_range>(HasSubstr("too short")));
-    EXPECT_THAT([&] { load("/no/such/file", 0, buffer, stream); }, ThrowsMessage<std::system_error>(HasSubstr("/no/such/file")));
+    EXPECT_THAT([&] { load("/no/such/file", 0, buffer, stream); },
+                ThrowsMessage<std::system_error>(HasSubstr("/no/such/file")));
     EXPECT_THAT([&] { load("/", 0, buffer, stream); }, ThrowsMessage<std::system_error>(HasSubstr("directory")));
-    EXPECT_THROW(load(file.path, 3, buffer, stream, [](std::size_t, std::size_t) { throw std::range_error("cancelled"); }), std::range_error);
+    EXPECT_THROW(
+        load(file.path, 3, buffer, stream, [](std::size_t, std::size_t) { throw std::range_error("cancelled"); }),
+        std::range_error);
     EXPECT_TRUE(contents<int>(buffer, stream) == values);
 }
 

@@ -10,7 +10,9 @@ using Managed = CudaManagedMemoryResource;
 using CudaTensor = GpuTest;
 using SimulatedTensor = SimulationTest;
 
-template <class To> void expectTransfersFromAll(const StreamRef& stream) { expectTransfers<To, Cpu, Device, Pinned, Managed, ForeignResource>(stream); }
+template <class To> void expectTransfersFromAll(const StreamRef& stream) {
+    expectTransfers<To, Cpu, Device, Pinned, Managed, ForeignResource>(stream);
+}
 
 TEST_F(CudaTensor, GoesToTheDeviceOnAStream) { expectTransfersFromAll<Device>(Stream()); }
 TEST_F(CudaTensor, GoesToTheDeviceOnARawStream) { expectTransfersFromAll<Device>(RawStream()); }
@@ -25,7 +27,9 @@ TEST_F(CudaTensor, ReachesPastFourGibibytesAndTwoToTheThirtySecondElements) {
     const Stream stream;
     TensorBuffer<std::uint8_t, Device> large(count, {}, stream);
     fill(large.view().slice(0, 0, 100), 1, stream);
-    fill(Gpu::simulation() != nullptr ? large.view().slice(0, count - 100, 100) : large.view().slice(0, 100, count - 100), 2, stream);
+    fill(Gpu::simulation() != nullptr ? large.view().slice(0, count - 100, 100)
+                                      : large.view().slice(0, 100, count - 100),
+         2, stream);
     EXPECT_THAT(contents<std::uint8_t>(large.view().slice(0, 0, 100), stream), testing::Each(1));
     EXPECT_THAT(contents<std::uint8_t>(large.view().slice(0, count - 100, 100), stream), testing::Each(2));
 }

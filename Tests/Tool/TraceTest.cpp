@@ -17,16 +17,22 @@ std::string describe(const Trace& trace) {
     return text;
 }
 
-std::string replaced(const std::string& text, const char* pattern, const char* by) { return std::regex_replace(text, std::regex(pattern), by); }
+std::string replaced(const std::string& text, const char* pattern, const char* by) {
+    return std::regex_replace(text, std::regex(pattern), by);
+}
 
 const std::string plain = "a 100\na 0\nf 0\ns\na 300\nf 2\n";
-const std::string recorded = "mila-trace 1\nm 1 \"device memory on device 0\"\nb 1 \"<script>&\\\"\"\na 100 0 1 1\nm 2 \"device memory on device 1\"\n"
-                             "a 50 7 2 0\na 200 12 1 0\nf 0 12\ns\nf 1 7\n";
-const std::string rmmLog = "Thread,Time,Action,Pointer,Size,Stream\n1,10:00:00.1,free,0x7f00,64,0\n1,10:00:00.2,allocate,0x7fa0,100,0\n"
-                           "2,10:00:00.3,allocate,0x7fb0,200,0x55aa\n1,10:00:00.4,allocate failure,(nil),999,0\n"
-                           "1,10:00:00.5,allocate,(nil),0,0\n1,10:00:00.6,free,0x7fa0,100,0x55aa\n1,10:00:00.7,allocate,0x7fa0,300,0\n";
+const std::string recorded =
+    "mila-trace 1\nm 1 \"device memory on device 0\"\nb 1 \"<script>&\\\"\"\na 100 0 1 1\nm 2 \"device memory on device 1\"\n"
+    "a 50 7 2 0\na 200 12 1 0\nf 0 12\ns\nf 1 7\n";
+const std::string rmmLog =
+    "Thread,Time,Action,Pointer,Size,Stream\n1,10:00:00.1,free,0x7f00,64,0\n1,10:00:00.2,allocate,0x7fa0,100,0\n"
+    "2,10:00:00.3,allocate,0x7fb0,200,0x55aa\n1,10:00:00.4,allocate failure,(nil),999,0\n"
+    "1,10:00:00.5,allocate,(nil),0,0\n1,10:00:00.6,free,0x7fa0,100,0x55aa\n1,10:00:00.7,allocate,0x7fa0,300,0\n";
 
-TEST(Trace, ThePlainFormatIsRead) { EXPECT_EQ(describe(parseTrace(plain)), "+0:100@0 +1:0@0 -0:100@0 +2:300@0 -2:300@0 -1:0@0 "); }
+TEST(Trace, ThePlainFormatIsRead) {
+    EXPECT_EQ(describe(parseTrace(plain)), "+0:100@0 +1:0@0 -0:100@0 +2:300@0 -2:300@0 -1:0@0 ");
+}
 
 TEST(Trace, VersionOneIsReadForEachMemory) {
     EXPECT_EQ(describe(parseTrace(recorded)), "+0:100@0 +1:200@1 -0:100@1 -1:200@1 ");
@@ -42,27 +48,42 @@ TEST(Trace, AnRmmLogIsReadWithAllThatRealOnesHold) {
 
 TEST(Trace, FilesAsUsersSaveThemReadAsCleanOnes) {
     for (const std::string& clean : {plain, recorded, rmmLog}) {
-        for (const std::string& saved : {replaced(clean, "\n", "\r\n"), replaced(clean, "\n", "\r"), "\xEF\xBB\xBF" + clean, "\n" + replaced(clean, "\n", "\n \n,,,\n"),
-                                         clean.substr(0, clean.size() - 1), clean + std::string(9, '\0'), "# a note\n" + clean}) {
+        for (const std::string& saved :
+             {replaced(clean, "\n", "\r\n"), replaced(clean, "\n", "\r"), "\xEF\xBB\xBF" + clean,
+              "\n" + replaced(clean, "\n", "\n \n,,,\n"), clean.substr(0, clean.size() - 1),
+              clean + std::string(9, '\0'), "# a note\n" + clean}) {
             EXPECT_EQ(describe(parseTrace(saved)), describe(parseTrace(clean))) << saved;
         }
     }
-    for (const std::string& saved : {replaced(plain, " ", "\t"), replaced(plain, " ", ";"), replaced(plain, "a", "A"), replaced(plain, "(.+)", "\"$1\",")}) {
+    for (const std::string& saved : {replaced(plain, " ", "\t"), replaced(plain, " ", ";"), replaced(plain, "a", "A"),
+                                     replaced(plain, "(.+)", "\"$1\",")}) {
         EXPECT_EQ(describe(parseTrace(saved)), describe(parseTrace(plain))) << saved;
     }
-    for (const std::string& saved : {replaced(rmmLog, ",", ";"), replaced(rmmLog, ",", "\t"), "My run, Monday\n" + rmmLog, replaced(rmmLog, "([^,\n]+)", "\"$1\""),
-                                     replaced(rmmLog, "10:00:00\\.(.)", "\"00:00,$1\""), replaced(replaced(rmmLog, "free,0x7fa0", "FREE,0X7FA0"), "Size", "SIZE")}) {
+    for (const std::string& saved :
+         {replaced(rmmLog, ",", ";"), replaced(rmmLog, ",", "\t"), "My run, Monday\n" + rmmLog,
+          replaced(rmmLog, "([^,\n]+)", "\"$1\""), replaced(rmmLog, "10:00:00\\.(.)", "\"00:00,$1\""),
+          replaced(replaced(rmmLog, "free,0x7fa0", "FREE,0X7FA0"), "Size", "SIZE")}) {
         EXPECT_EQ(describe(parseTrace(saved)), describe(parseTrace(rmmLog))) << saved;
     }
 }
 
 TEST(Trace, AMalformedOneIsReportedWithItsLine) {
     const std::vector<std::pair<std::string, const char*>> cases{
-        {"a 1\r\n\r\nx 2\r\n", "line 3: expected"}, {"a -1\n", "line 1: a size"}, {"a 1,024\n", "line 1: expected"}, {"a 99999999999999999999\n", "line 1: a size"},
-        {"a 1\nf 1\n", "line 2: block 1 has not"}, {"a 1\nf 0\nf 0\n", "line 3: block 0 was freed"}, {"", "no allocation"}, {"mila-trace 2\n", "newer release"},
-        {"mila-trace 1\na 1 0 0 5\n", "line 2: a budget"}, {std::string(70'000, 'a'), "line 1: a line may"}, {"\x80\x04", "PyTorch snapshot"},
-        {replaced(rmmLog, ",200,", ",2.1E+09,"), "line 4: a size must be a whole number from 0 to 140737488355328, in plain digits (a spreadsheet"},
-        {replaced(rmmLog, "Size", "Bytes"), "column named \"size\""}, {replaced(rmmLog, "0x7fb0", "0x7fa0"), "line 4: this pointer is still live"}};
+        {"a 1\r\n\r\nx 2\r\n", "line 3: expected"},
+        {"a -1\n", "line 1: a size"},
+        {"a 1,024\n", "line 1: expected"},
+        {"a 99999999999999999999\n", "line 1: a size"},
+        {"a 1\nf 1\n", "line 2: block 1 has not"},
+        {"a 1\nf 0\nf 0\n", "line 3: block 0 was freed"},
+        {"", "no allocation"},
+        {"mila-trace 2\n", "newer release"},
+        {"mila-trace 1\na 1 0 0 5\n", "line 2: a budget"},
+        {std::string(70'000, 'a'), "line 1: a line may"},
+        {"\x80\x04", "PyTorch snapshot"},
+        {replaced(rmmLog, ",200,", ",2.1E+09,"),
+         "line 4: a size must be a whole number from 0 to 140737488355328, in plain digits (a spreadsheet"},
+        {replaced(rmmLog, "Size", "Bytes"), "column named \"size\""},
+        {replaced(rmmLog, "0x7fb0", "0x7fa0"), "line 4: this pointer is still live"}};
     for (const auto& [text, message] : cases) {
         EXPECT_THAT([&] { parseTrace(text); }, ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
     }
@@ -88,7 +109,9 @@ TEST(Trace, RandomDamageIsReadOrReported) {
     for (int round = 0; round < 6000; ++round) {
         std::string text = std::array{plain, recorded, rmmLog}[round % 3];
         for (auto edits = random() % 3 + 1; edits > 0; --edits) {
-            text.replace(random() % text.size(), random() % 4, random() % 2 == 0 ? text.substr(random() % text.size(), random() % 12) : std::string(1, static_cast<char>(random())));
+            text.replace(random() % text.size(), random() % 4,
+                         random() % 2 == 0 ? text.substr(random() % text.size(), random() % 12)
+                                           : std::string(1, static_cast<char>(random())));
         }
         try {
             const Trace trace = parseTrace(text);
@@ -103,8 +126,11 @@ TEST(Trace, RandomDamageIsReadOrReported) {
 
 TEST(Replay, TheShippedTracesHaveTheirKnownPeaksAndSettle) {
     const std::vector<std::tuple<const char*, std::size_t, std::size_t>> traces{
-        {"gpt2_train", 9046, 25'379'906'248}, {"llama_finetune_varlen", 37224, 20'437'586'840}, {"llama_generate", 89650, 8'663'634'328},
-        {"resnet50_multiscale", 11945, 9'900'587'184}, {"moe_train", 27554, 25'183'252'840}};
+        {"gpt2_train", 9046, 25'379'906'248},
+        {"llama_finetune_varlen", 37224, 20'437'586'840},
+        {"llama_generate", 89650, 8'663'634'328},
+        {"resnet50_multiscale", 11945, 9'900'587'184},
+        {"moe_train", 27554, 25'183'252'840}};
     for (const auto& [name, allocations, peak] : traces) {
         const Trace trace = readTrace(besideTests("Data/Traces") / (std::string(name) + ".trace"));
         const ReplayResult result = replay(trace, {});
@@ -118,7 +144,8 @@ TEST(Replay, TheShippedTracesHaveTheirKnownPeaksAndSettle) {
 TEST(Report, ShowsSharesAndKeepsNamesAsText) {
     const Trace trace = parseTrace(recorded);
     const std::string page = reportPage("<img src=x>", trace, {}, replay(trace, {}));
-    EXPECT_THAT(page, AllOf(HasSubstr("<td>&#60;script&#62;&#38;&#34;<td>100 bytes"), HasSubstr("33.3%"), Not(HasSubstr("<script")), Not(HasSubstr("<img"))));
+    EXPECT_THAT(page, AllOf(HasSubstr("<td>&#60;script&#62;&#38;&#34;<td>100 bytes"), HasSubstr("33.3%"),
+                            Not(HasSubstr("<script")), Not(HasSubstr("<img"))));
 }
 
 } // namespace

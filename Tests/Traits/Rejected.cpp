@@ -11,7 +11,8 @@ struct Mine {
 };
 
 #ifndef NO_TRAITS
-template <> struct Mila::Dnn::Compute::MemoryResourceTraits<Mine>
+template <>
+struct Mila::Dnn::Compute::MemoryResourceTraits<Mine>
 #ifndef MISSING_TRAIT
     : DefaultMemoryResourceTraits
 #endif

@@ -17,7 +17,8 @@ int main() {
         const CublasWorkspace workspace(handle, stream);
         const float one = 1;
         const float zero = 0;
-        cublasSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, side, side, side, &one, ones.data(), side, ones.data(), side, &zero, product.data(), side);
+        cublasSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, side, side, side, &one, ones.data(), side, ones.data(), side,
+                    &zero, product.data(), side);
     }
     cublasDestroy(handle);
 

@@ -63,7 +63,9 @@ def _number(event: dict[object, object], key: str, place: str) -> int:
     return value
 
 
-def _convert_device(device: int, events: object, result: Conversion, streams: dict[tuple[int, int], int]) -> Iterator[str]:
+def _convert_device(
+    device: int, events: object, result: Conversion, streams: dict[tuple[int, int], int]
+) -> Iterator[str]:
     if not isinstance(events, list):
         raise SnapshotError(f"device_traces[{device}] is not a list")
     yield f'm {device + 1} "device memory on device {device}"'

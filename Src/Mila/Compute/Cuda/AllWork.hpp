@@ -13,7 +13,8 @@ public:
         struct Holder {
             std::shared_ptr<AllWork> timeline = std::make_shared<AllWork>();
         };
-        static AllWork& one = *static_cast<Holder*>(System::processObject("AllWork", []() -> void* { return new Holder; }))->timeline;
+        static AllWork& one =
+            *static_cast<Holder*>(System::processObject("AllWork", []() -> void* { return new Holder; }))->timeline;
         return one;
     }
 
@@ -46,7 +47,9 @@ private:
             }
             EventFences& fences = devices_.try_emplace(device, Context::primary(device)).first->second;
             const ContextScope scope(fences.context());
-            check(fences.record(ticket, [&](CUevent event) { return scope->CtxRecordEvent(fences.context().handle, event); }), "cuCtxRecordEvent");
+            check(fences.record(ticket,
+                                [&](CUevent event) { return scope->CtxRecordEvent(fences.context().handle, event); }),
+                  "cuCtxRecordEvent");
         }
         recorded_ = ticket;
     }

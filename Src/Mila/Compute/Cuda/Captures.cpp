@@ -43,9 +43,9 @@ std::shared_ptr<void> Captures::announce() {
     ++announced_;
     ++processWide<Diversions>().count;
     return {nullptr, [this](void* /*nothing*/) {
-        --announced_;
-        --processWide<Diversions>().count;
-    }};
+                --announced_;
+                --processWide<Diversions>().count;
+            }};
 }
 
 std::shared_ptr<void> Captures::noteForeign() {
@@ -57,7 +57,8 @@ std::shared_ptr<Timeline> Captures::timelineOf(CUstream stream) {
     CUstreamCaptureStatus status{};
     cuuint64_t id = 0;
     CUgraph graph = nullptr;
-    check(driver().StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr), "cuStreamGetCaptureInfo");
+    check(driver().StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr),
+          "cuStreamGetCaptureInfo");
     if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
         return nullptr;
     }
@@ -75,9 +76,11 @@ std::shared_ptr<Timeline> Captures::timelineOf(CUstream stream) {
 Captures::Graph* Captures::watch(CUgraph graph, cuuint64_t id) {
     auto record = std::make_unique<Graph>(Graph{id, {}});
     CUuserObject object = nullptr;
-    check(driver().UserObjectCreate(&object, record.get(), graphDied, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC), "cuUserObjectCreate");
+    check(driver().UserObjectCreate(&object, record.get(), graphDied, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+          "cuUserObjectCreate");
     Graph* ownedByObject = record.release();
-    if (const CUresult result = driver().GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE); result != CUDA_SUCCESS) {
+    if (const CUresult result = driver().GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+        result != CUDA_SUCCESS) {
         dispose([object] { return driver().UserObjectRelease(object, 1); });
         fail(result, "cuGraphRetainUserObject");
     }

@@ -11,7 +11,9 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-inline bool isDefaultStream(CUstream stream) noexcept { return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD; }
+inline bool isDefaultStream(CUstream stream) noexcept {
+    return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
 
 /// The stream captures of the process, and the graphs that they made.
 class Captures {

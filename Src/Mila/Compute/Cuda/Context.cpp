@@ -14,7 +14,8 @@ struct Contexts {
     std::mutex mutex;
     std::deque<Context> all;
     std::vector<std::function<void()>> resetListeners;
-    std::vector<std::atomic<const Context*>> latest = std::vector<std::atomic<const Context*>>(static_cast<std::size_t>(driver().deviceCount));
+    std::vector<std::atomic<const Context*>> latest =
+        std::vector<std::atomic<const Context*>>(static_cast<std::size_t>(driver().deviceCount));
 };
 
 } // namespace
@@ -43,7 +44,8 @@ const Context& Context::of(CUstream stream) {
     CUdevice device = 0;
     check(ContextScope(handle)->CtxGetDevice(&device), "cuCtxGetDevice");
     if (!active(device) || primary(device).handle != handle) {
-        throw std::invalid_argument("this stream belongs to a context other than its device's primary one, which the CUDA runtime uses");
+        throw std::invalid_argument(
+            "this stream belongs to a context other than its device's primary one, which the CUDA runtime uses");
     }
     return primary(device);
 }
@@ -81,12 +83,10 @@ bool Context::alive() const noexcept {
     if (forked()) {
         return false;
     }
-    unsigned flags = 0;
-    int isActive = 1;
-    driver().DevicePrimaryCtxGetState(device, &flags, &isActive); // The id changes only once the context is made anew.
     unsigned long long now = id; // Another error, such as a kernel's fault, is not the context's end.
     const CUresult result = driver().CtxGetId(handle, &now);
-    return isActive != 0 && now == id && result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_DEINITIALIZED;
+    return now == id && result != CUDA_ERROR_CONTEXT_IS_DESTROYED && result != CUDA_ERROR_INVALID_CONTEXT &&
+           result != CUDA_ERROR_DEINITIALIZED;
 }
 
 void Context::dispose(std::function<CUresult()> release) const noexcept {

@@ -95,7 +95,9 @@ public:
     }
 
     /// Sets an attribute, and no field. Throws `std::out_of_range` for one that CUDA does not number.
-    void setAttribute(CudaDeviceAttribute which, std::optional<int> value) { attributes_.at(static_cast<std::size_t>(which)) = value; }
+    void setAttribute(CudaDeviceAttribute which, std::optional<int> value) {
+        attributes_.at(static_cast<std::size_t>(which)) = value;
+    }
 
     /// Reads this copy again, with the free memory. That needs a context, which is made for the
     /// moment if the device has none. Throws `CudaError`, also if this is another machine's device.
@@ -119,7 +121,8 @@ public:
             return std::nullopt;
         }
         constexpr std::uint64_t transfersPerKilohertz = 2000;
-        return transfersPerKilohertz / 8 * static_cast<std::uint64_t>(memoryClockRate) * static_cast<std::uint64_t>(memoryBusWidth);
+        return transfersPerKilohertz / 8 * static_cast<std::uint64_t>(memoryClockRate) *
+               static_cast<std::uint64_t>(memoryBusWidth);
     }
 
     [[nodiscard]] bool supportsFp16() const noexcept { return atLeast(5, 3); }
@@ -130,10 +133,14 @@ public:
     [[nodiscard]] bool supportsClusters() const noexcept { return clusterLaunch != 0; }
 
     /// Whether the device pool can stitch.
-    [[nodiscard]] bool supportsVirtualMemory() const noexcept { return attribute(CudaDeviceAttribute::VirtualMemoryManagementSupported).value_or(0) != 0; }
+    [[nodiscard]] bool supportsVirtualMemory() const noexcept {
+        return attribute(CudaDeviceAttribute::VirtualMemoryManagementSupported).value_or(0) != 0;
+    }
 
     /// Whether managed memory migrates, and the host may touch it while other kernels run.
-    [[nodiscard]] bool supportsManagedMigration() const noexcept { return managedMemory != 0 && concurrentManagedAccess != 0; }
+    [[nodiscard]] bool supportsManagedMigration() const noexcept {
+        return managedMemory != 0 && concurrentManagedAccess != 0;
+    }
 
     /// The most that a kernel can ask for, if it opts in.
     [[nodiscard]] std::size_t largestSharedMemoryPerBlock() const noexcept {

@@ -20,7 +20,8 @@ public:
         notBuilt ///< The library was built without CUDA.
     };
 
-    CudaError(Cause cause, const std::string& message, int code = 0) : std::runtime_error(message), cause_(cause), code_(code) {}
+    CudaError(Cause cause, const std::string& message, int code = 0)
+        : std::runtime_error(message), cause_(cause), code_(code) {}
 
     [[nodiscard]] Cause cause() const noexcept { return cause_; }
 

@@ -17,14 +17,16 @@ namespace {
 using namespace Detail;
 
 // A toolkit that has the constant must agree on its number, and one that lacks it must end below it.
-#define MILA_ATTRIBUTE(name, number, constant)                                                     \
-    static_assert([]<class Enum>(Enum end) {                                                       \
-        if constexpr (requires { Enum::CU_DEVICE_ATTRIBUTE_##constant; }) {                        \
-            return Enum::CU_DEVICE_ATTRIBUTE_##constant == (number);                               \
-        } else {                                                                                   \
-            return end <= (number);                                                                \
-        }                                                                                          \
-    }(CU_DEVICE_ATTRIBUTE_MAX), #name " does not have CUDA's number");
+#define MILA_ATTRIBUTE(name, number, constant)                                  \
+    static_assert(                                                              \
+        []<class Enum>(Enum end) {                                              \
+            if constexpr (requires { Enum::CU_DEVICE_ATTRIBUTE_##constant; }) { \
+                return Enum::CU_DEVICE_ATTRIBUTE_##constant == (number);        \
+            } else {                                                            \
+                return end <= (number);                                         \
+            }                                                                   \
+        }(CU_DEVICE_ATTRIBUTE_MAX),                                             \
+        #name " does not have CUDA's number");
 #include <Mila/Compute/Cuda/DeviceTable.inc>
 
 struct Snapshots {
@@ -50,14 +52,18 @@ CudaDeviceProps read(int device) {
     props.ordinal = device;
     cudaDeviceProp raw{};
     if (const cudaError_t result = cudaGetDeviceProperties(&raw, device); result != cudaSuccess) {
-        throw CudaError(CudaError::Cause::call, fmt::format("cudaGetDeviceProperties failed for device {}: {}", device, cudaGetErrorString(result)), result);
+        throw CudaError(
+            CudaError::Cause::call,
+            fmt::format("cudaGetDeviceProperties failed for device {}: {}", device, cudaGetErrorString(result)),
+            result);
     }
     // The driver's call gives what cudaDeviceGetAttribute does, but also knows the attributes that
     // the runtime hides, and sets no last error when it has no answer.
     for (const auto& [name, attribute] : cudaDeviceAttributes) {
         int value = 0;
         const auto number = static_cast<int>(attribute);
-        if (number > 0 && driver().DeviceGetAttribute(&value, std::bit_cast<CUdevice_attribute>(number), device) == CUDA_SUCCESS) {
+        if (number > 0 &&
+            driver().DeviceGetAttribute(&value, std::bit_cast<CUdevice_attribute>(number), device) == CUDA_SUCCESS) {
             props.setAttribute(attribute, value);
         }
     }
@@ -79,7 +85,8 @@ const CudaDeviceProps& CudaDeviceProps::query(int device) {
 
 void CudaDeviceProps::refresh() {
     if (of(ordinal).uuid != uuid) {
-        throw CudaError(CudaError::Cause::badOrdinal, fmt::format("this snapshot is of {}, which is not device {} here", getUuid(), ordinal));
+        throw CudaError(CudaError::Cause::badOrdinal,
+                        fmt::format("this snapshot is of {}, which is not device {} here", getUuid(), ordinal));
     }
     CudaDeviceProps fresh = read(ordinal);
     CUcontext context = nullptr;

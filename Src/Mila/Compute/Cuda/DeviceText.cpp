@@ -75,8 +75,10 @@ template <class T> void read(const Node& node, T& value) {
         }
     } else if constexpr (std::is_integral_v<T>) {
         const Json& json = node.json;
-        node.expect(json.is_number_unsigned() ? std::in_range<T>(json.get<std::uint64_t>()) : json.is_number_integer() && std::in_range<T>(json.get<std::int64_t>()),
-                    fmt::format("a whole number from {} to {}", std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+        node.expect(
+            json.is_number_unsigned() ? std::in_range<T>(json.get<std::uint64_t>())
+                                      : json.is_number_integer() && std::in_range<T>(json.get<std::int64_t>()),
+            fmt::format("a whole number from {} to {}", std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
         value = json.get<T>();
     } else if constexpr (std::is_same_v<T, std::string>) {
         node.expect(node.json.is_string(), "a string");
@@ -92,7 +94,8 @@ template <class T> void read(const Node& node, T& value) {
             at += 2;
         }
     } else {
-        node.expect(node.json.is_array() && node.json.size() == std::size(value), fmt::format("a list of {} numbers", std::size(value)));
+        node.expect(node.json.is_array() && node.json.size() == std::size(value),
+                    fmt::format("a list of {} numbers", std::size(value)));
         for (std::size_t i = 0; i < std::size(value); ++i) {
             read(node.element(i), value[i]);
         }
@@ -126,17 +129,25 @@ std::string CudaDeviceProps::getUuid() const {
         return fmt::format("{:02x}", fmt::join(uuid.begin() + from, uuid.begin() + to, ""));
     };
     const bool slice = name.find(" MIG ") != std::string::npos;
-    return fmt::format("{}-{}-{}-{}-{}-{}", slice ? "MIG" : "GPU", part(0, 4), part(4, 6), part(6, 8), part(8, 10), part(10, 16));
+    return fmt::format("{}-{}-{}-{}-{}-{}", slice ? "MIG" : "GPU", part(0, 4), part(4, 6), part(6, 8), part(8, 10),
+                       part(10, 16));
 }
 
-std::string CudaDeviceProps::getPciAddress() const { return fmt::format("{:08X}:{:02X}:{:02X}.0", pciDomainID, pciBusID, pciDeviceID); }
+std::string CudaDeviceProps::getPciAddress() const {
+    return fmt::format("{:08X}:{:02X}:{:02X}.0", pciDomainID, pciBusID, pciDeviceID);
+}
 
 std::string CudaDeviceProps::summary() const {
     const auto gibibytes = [](std::size_t bytes) { return static_cast<double>(bytes) / (1 << 30); };
     std::string features;
-    for (const auto& [has, feature] : {std::pair{supportsFp16(), " FP16"}, {supportsBf16(), " BF16"}, {supportsTf32(), " TF32"},
-                                       {supportsFp8(), " FP8"}, {supportsFp4(), " FP4"}, {supportsClusters(), " clusters"},
-                                       {supportsVirtualMemory(), " virtual-memory"}, {supportsManagedMigration(), " managed-migration"}}) {
+    for (const auto& [has, feature] : {std::pair{supportsFp16(), " FP16"},
+                                       {supportsBf16(), " BF16"},
+                                       {supportsTf32(), " TF32"},
+                                       {supportsFp8(), " FP8"},
+                                       {supportsFp4(), " FP4"},
+                                       {supportsClusters(), " clusters"},
+                                       {supportsVirtualMemory(), " virtual-memory"},
+                                       {supportsManagedMigration(), " managed-migration"}}) {
         features += has ? feature : "";
     }
     const auto bandwidth = peakMemoryBandwidth();
@@ -147,9 +158,9 @@ std::string CudaDeviceProps::summary() const {
                        "  identity  {} at {}",
                        ordinal, name, getComputeCapabilityLabel(), gibibytes(totalGlobalMem),
                        freeMemory ? fmt::format(" ({:.1f} free)", gibibytes(*freeMemory)) : "",
-                       bandwidth ? fmt::format(" at {} GB/s", *bandwidth / 1'000'000'000) : "", l2CacheSize / 1024, multiProcessorCount,
-                       clockRate > 0 ? fmt::format(" at {} MHz", clockRate / 1000) : "", largestSharedMemoryPerBlock() / 1024, features,
-                       getUuid(), getPciAddress());
+                       bandwidth ? fmt::format(" at {} GB/s", *bandwidth / 1'000'000'000) : "", l2CacheSize / 1024,
+                       multiProcessorCount, clockRate > 0 ? fmt::format(" at {} MHz", clockRate / 1000) : "",
+                       largestSharedMemoryPerBlock() / 1024, features, getUuid(), getPciAddress());
 }
 
 std::string CudaDeviceProps::details() const {
@@ -157,10 +168,12 @@ std::string CudaDeviceProps::details() const {
     const Json attributes = device["attributes"];
     device.erase("attributes");
     std::string text;
-    for (const auto& [title, values] : {std::pair<const char*, const Json&>{"Fields", device}, {"Attributes", attributes}}) {
+    for (const auto& [title, values] :
+         {std::pair<const char*, const Json&>{"Fields", device}, {"Attributes", attributes}}) {
         text += fmt::format("{}\n", title);
         for (const auto& item : values.items()) {
-            text += fmt::format("  {:<44} {}\n", item.key(), item.value().is_null() ? "unavailable" : dump(item.value(), -1));
+            text += fmt::format("  {:<44} {}\n", item.key(),
+                                item.value().is_null() ? "unavailable" : dump(item.value(), -1));
         }
     }
     return text;
@@ -177,20 +190,24 @@ std::vector<CudaDeviceProps> devicesFromJson(std::string_view json) {
     try {
         document = Json::parse(json, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
             constexpr int deepest = 32; // Copying a value recurses.
-            return depth <= deepest ? true : throw std::invalid_argument("not a device snapshot: it is nested too deeply");
+            return depth <= deepest ? true
+                                    : throw std::invalid_argument("not a device snapshot: it is nested too deeply");
         });
     } catch (const Json::exception& error) {
         throw std::invalid_argument(fmt::format("not a device snapshot, which is JSON: {}", error.what()));
     }
     if (!document.is_object()) {
-        throw std::invalid_argument("not a device snapshot: it must be a JSON object with \"format_version\" and \"devices\"");
+        throw std::invalid_argument(
+            "not a device snapshot: it must be a JSON object with \"format_version\" and \"devices\"");
     }
     const Node root{document, ""};
     int version = 0;
     read(root.member("format_version"), version);
     root.member("format_version").expect(version >= 1, "1 or more");
     if (version > formatVersion) {
-        throw std::invalid_argument(fmt::format("this snapshot has format_version {}, and this MilaCompute reads up to {}: it needs a newer release", version, formatVersion));
+        throw std::invalid_argument(fmt::format(
+            "this snapshot has format_version {}, and this MilaCompute reads up to {}: it needs a newer release",
+            version, formatVersion));
     }
     const Node list = root.member("devices");
     list.expect(list.json.is_array(), "a list");

@@ -43,16 +43,23 @@ void checkVersions() {
         throw CudaError(Cause::noDriver, "no NVIDIA driver is installed (libcuda.so.1 was not found)");
     }
     if (const int needed = std::max(oldestDriver, CUDART_VERSION / 1000 * 1000); installed < needed) {
-        throw CudaError(Cause::oldDriver, fmt::format("the NVIDIA driver is too old: it supports CUDA {}, and this program needs {}", versionText(installed), versionText(needed)));
+        throw CudaError(Cause::oldDriver,
+                        fmt::format("the NVIDIA driver is too old: it supports CUDA {}, and this program needs {}",
+                                    versionText(installed), versionText(needed)));
     }
     if (cudaRuntimeGetVersion(&runtime) == cudaSuccess && runtime / 1000 != CUDART_VERSION / 1000) {
-        throw CudaError(Cause::otherToolkit, fmt::format("MilaCompute was built with CUDA {} but is linked with the CUDA {} runtime: build both with one toolkit", versionText(CUDART_VERSION), versionText(runtime)));
+        throw CudaError(
+            Cause::otherToolkit,
+            fmt::format(
+                "MilaCompute was built with CUDA {} but is linked with the CUDA {} runtime: build both with one toolkit",
+                versionText(CUDART_VERSION), versionText(runtime)));
     }
 }
 
 template <class Function> void load(Function& function, const char* name, unsigned version) {
     void* address = nullptr;
-    if (cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableLegacyStream, nullptr) != cudaSuccess || address == nullptr) {
+    if (cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableLegacyStream, nullptr) != cudaSuccess ||
+        address == nullptr) {
         throw CudaError(Cause::oldDriver, fmt::format("the NVIDIA driver is too old: it has no {}", name));
     }
     function = reinterpret_cast<Function>(address);
@@ -82,7 +89,9 @@ bool forked() noexcept { return processWide<DriverState>().forked.load(std::memo
 
 const Driver& driver() {
     if (forked()) [[unlikely]] {
-        throw CudaError(Cause::forked, "CUDA cannot be used in a process that was forked after CUDA started: start the child with exec, or fork earlier");
+        throw CudaError(
+            Cause::forked,
+            "CUDA cannot be used in a process that was forked after CUDA started: start the child with exec, or fork earlier");
     }
     static const Driver loaded = start();
     return loaded;
@@ -90,19 +99,26 @@ const Driver& driver() {
 
 void checkOrdinal(int device) {
     if (const int count = driver().deviceCount; device < 0 || device >= count) {
-        throw CudaError(Cause::badOrdinal, fmt::format("there is no CUDA device {}: the ordinals here are 0 to {}", device, count - 1));
+        throw CudaError(Cause::badOrdinal,
+                        fmt::format("there is no CUDA device {}: the ordinals here are 0 to {}", device, count - 1));
     }
 }
 
 void fail(CUresult result, const char* call) {
     const char* name = nullptr;
     const char* text = nullptr;
-    if (driver().GetErrorName(result, &name) != CUDA_SUCCESS || driver().GetErrorString(result, &text) != CUDA_SUCCESS) {
+    if (driver().GetErrorName(result, &name) != CUDA_SUCCESS ||
+        driver().GetErrorString(result, &text) != CUDA_SUCCESS) {
         name = text = "unknown error";
     }
-    const bool sticky = result == CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_LAUNCH_TIMEOUT || result == CUDA_ERROR_ASSERT ||
+    const bool sticky = result == CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_LAUNCH_TIMEOUT ||
+                        result == CUDA_ERROR_ASSERT ||
                         (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
-    throw CudaError(Cause::call, fmt::format("{} failed with {}: {}{}", call, name, text, sticky ? " (an earlier kernel faulted, and the process cannot use this device again)" : ""), result);
+    throw CudaError(
+        Cause::call,
+        fmt::format("{} failed with {}: {}{}", call, name, text,
+                    sticky ? " (an earlier kernel faulted, and the process cannot use this device again)" : ""),
+        result);
 }
 
 void checkAllocation(CUresult result, const char* call) {

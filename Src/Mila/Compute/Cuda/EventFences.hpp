@@ -25,7 +25,8 @@ public:
     template <class Record> CUresult record(Timeline::Ticket ticket, Record recordEvent) {
         const std::size_t index = std::min<std::size_t>(pending_, 1);
         Slot& slot = slots_[index];
-        CUresult result = slot.event != nullptr ? CUDA_SUCCESS : driver().EventCreate(&slot.event, CU_EVENT_DISABLE_TIMING);
+        CUresult result =
+            slot.event != nullptr ? CUDA_SUCCESS : driver().EventCreate(&slot.event, CU_EVENT_DISABLE_TIMING);
         if (result == CUDA_SUCCESS) {
             result = recordEvent(slot.event);
         }

@@ -39,29 +39,32 @@ int afterReset(int result) {
 
 } // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker sets these names.
-#define MILA_COMPUTE_WRAP_CAPTURE(begin, beginToGraph, end, nullMeans) \
-    [[gnu::weak]] int __real_##begin(CUstream, int); \
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker sets these names.
+#define MILA_COMPUTE_WRAP_CAPTURE(begin, beginToGraph, end, nullMeans)                                              \
+    [[gnu::weak]] int __real_##begin(CUstream, int);                                                                \
     int __wrap_##begin(CUstream stream, int mode) { return beginCapture(__real_##begin, nullMeans, stream, mode); } \
-    [[gnu::weak]] int __real_##beginToGraph(CUstream, CUgraph, const void*, const void*, size_t, int); \
-    int __wrap_##beginToGraph(CUstream stream, CUgraph graph, const void* nodes, const void* edges, size_t count, int mode) { \
-        return beginCapture(__real_##beginToGraph, nullMeans, stream, graph, nodes, edges, count, mode); \
-    } \
-    [[gnu::weak]] int __real_##end(CUstream, CUgraph*); \
+    [[gnu::weak]] int __real_##beginToGraph(CUstream, CUgraph, const void*, const void*, size_t, int);              \
+    int __wrap_##beginToGraph(CUstream stream, CUgraph graph, const void* nodes, const void* edges, size_t count,   \
+                              int mode) {                                                                           \
+        return beginCapture(__real_##beginToGraph, nullMeans, stream, graph, nodes, edges, count, mode);            \
+    }                                                                                                               \
+    [[gnu::weak]] int __real_##end(CUstream, CUgraph*);                                                             \
     int __wrap_##end(CUstream stream, CUgraph* graph) { return endCapture(__real_##end, nullMeans, stream, graph); }
 
 extern "C" {
 MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture, cudaStreamBeginCaptureToGraph, cudaStreamEndCapture, CU_STREAM_LEGACY)
-MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture_ptsz, cudaStreamBeginCaptureToGraph_ptsz, cudaStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture_ptsz, cudaStreamBeginCaptureToGraph_ptsz, cudaStreamEndCapture_ptsz,
+                          CU_STREAM_PER_THREAD)
 MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2, cuStreamBeginCaptureToGraph, cuStreamEndCapture, CU_STREAM_LEGACY)
-MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz,
+                          CU_STREAM_PER_THREAD)
 
 [[gnu::weak]] int __real_cudaDeviceReset();
 int __wrap_cudaDeviceReset() { return afterReset(__real_cudaDeviceReset()); }
 [[gnu::weak]] int __real_cuDevicePrimaryCtxReset_v2(int);
 int __wrap_cuDevicePrimaryCtxReset_v2(int device) { return afterReset(__real_cuDevicePrimaryCtxReset_v2(device)); }
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(bugprone-reserved-identifier)
 
 bool callsAreIntercepted() noexcept { return __real_cudaStreamBeginCapture != nullptr; }
 

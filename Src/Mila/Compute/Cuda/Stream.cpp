@@ -12,14 +12,16 @@ namespace {
 const Context& living(const Context* context, const void* handle) {
     driver();
     if (handle == nullptr || !context->alive()) {
-        throw CudaError(CudaError::Cause::call, "this stream or event was moved from, or its device was reset", CUDA_ERROR_INVALID_HANDLE);
+        throw CudaError(CudaError::Cause::call, "this stream or event was moved from, or its device was reset",
+                        CUDA_ERROR_INVALID_HANDLE);
     }
     return *context;
 }
 
 CUstream createStream(int device, int priority) {
     CUstream handle = nullptr;
-    check(ContextScope(Context::primary(device))->StreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, priority), "cuStreamCreate");
+    check(ContextScope(Context::primary(device))->StreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, priority),
+          "cuStreamCreate");
     return handle;
 }
 
@@ -39,7 +41,8 @@ void Detail::synchronize(const StreamRef& stream, int device) {
             return;
         }
         if (progress == Timeline::Progress::blocked && !processWide<Captures>().begunByThisThread().empty()) {
-            throw std::logic_error("a call without a stream would have to wait for the device, which this thread's capture forbids: pass a stream");
+            throw std::logic_error(
+                "a call without a stream would have to wait for the device, which this thread's capture forbids: pass a stream");
         }
     }
 }
@@ -47,7 +50,8 @@ void Detail::synchronize(const StreamRef& stream, int device) {
 void Detail::awaitAllWork() noexcept {
     try {
         synchronize({}, 0);
-    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): a faulted device runs nothing more, and its next call says so.
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): a faulted device runs nothing more, and its next
+                                      // call says so.
     }
 }
 
@@ -57,7 +61,9 @@ void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int d
     check(ContextScope(Context::primary(device))->StreamWaitEvent(second.get(), queued.get(), 0), "cuStreamWaitEvent");
 }
 
-std::shared_ptr<void> Detail::bindDevice(int device) { return std::make_shared<ContextScope>(Context::primary(device)); }
+std::shared_ptr<void> Detail::bindDevice(int device) {
+    return std::make_shared<ContextScope>(Context::primary(device));
+}
 
 std::shared_ptr<void> announceCapture() {
     StreamTimeline::beforeCapture(nullptr);
@@ -65,7 +71,8 @@ std::shared_ptr<void> announceCapture() {
 }
 
 Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
-    check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+    check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING),
+          "cuEventCreate");
 }
 
 Event::~Event() {
@@ -87,16 +94,21 @@ bool Event::ready() const {
     return result == CUDA_SUCCESS;
 }
 
-void Event::synchronize() const { check(ContextScope(living(context_, handle_))->EventSynchronize(handle_), "cuEventSynchronize"); }
+void Event::synchronize() const {
+    check(ContextScope(living(context_, handle_))->EventSynchronize(handle_), "cuEventSynchronize");
+}
 
 float Event::millisecondsSince(const Event& start) const {
     float milliseconds = 0;
     living(start.context_, start.handle_);
-    check(ContextScope(living(context_, handle_))->EventElapsedTime(&milliseconds, start.handle_, handle_), "cuEventElapsedTime");
+    check(ContextScope(living(context_, handle_))->EventElapsedTime(&milliseconds, start.handle_, handle_),
+          "cuEventElapsedTime");
     return milliseconds;
 }
 
-Stream::Stream(int device, int priority) : Stream(createStream(device, priority), Context::primary(device)) { owned_ = true; }
+Stream::Stream(int device, int priority) : Stream(createStream(device, priority), Context::primary(device)) {
+    owned_ = true;
+}
 
 Stream::Stream(CUstream_st* handle, const Context& context) : ref_(handle), context_(&context) {
     if (handle != CU_STREAM_PER_THREAD) { // Which is another stream in each thread, and so stays raw.

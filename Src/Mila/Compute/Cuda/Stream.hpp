@@ -69,7 +69,8 @@ public:
     /// `device` says whose default stream is meant; any other handle knows its device.
     static Stream adopt(const StreamRef& handle, int device = 0);
 
-    Stream(Stream&& other) noexcept : ref_(std::exchange(other.ref_, {})), context_(other.context_), owned_(std::exchange(other.owned_, false)) {}
+    Stream(Stream&& other) noexcept
+        : ref_(std::exchange(other.ref_, {})), context_(other.context_), owned_(std::exchange(other.owned_, false)) {}
 
     Stream& operator=(Stream other) noexcept {
         std::swap(ref_, other.ref_);

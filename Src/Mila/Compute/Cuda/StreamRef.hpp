@@ -22,7 +22,8 @@ public:
     StreamRef() = default;
 
     /// A raw handle. Null means the default stream that the calling file is compiled for.
-    StreamRef(CUstream_st* handle, Address nullMeans = MILA_COMPUTE_NULL_STREAM) noexcept // NOLINT(google-explicit-constructor)
+    StreamRef(CUstream_st* handle,
+              Address nullMeans = MILA_COMPUTE_NULL_STREAM) noexcept // NOLINT(google-explicit-constructor)
         : handle_(handle != nullptr ? handle : static_cast<CUstream_st*>(Detail::toPointer(nullMeans))) {}
 
     /// The `cudaStream_t`; null for none.
@@ -37,7 +38,9 @@ public:
     /// What to keep for a later free. A raw handle may be gone by then, so it becomes none.
     [[nodiscard]] StreamRef lasting() const noexcept { return timeline_ ? *this : StreamRef(); }
 
-    bool operator==(const StreamRef& other) const noexcept { return handle_ == other.handle_ && timeline() == other.timeline(); }
+    bool operator==(const StreamRef& other) const noexcept {
+        return handle_ == other.handle_ && timeline() == other.timeline();
+    }
 
 private:
     friend class Stream;

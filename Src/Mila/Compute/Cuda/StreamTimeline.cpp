@@ -55,7 +55,8 @@ std::optional<StreamTimeline::Resolved> StreamTimeline::resolveCapture(CUstream 
         return std::nullopt;
     }
     auto& captures = processWide<Captures>();
-    return Resolved{handle == CU_STREAM_LEGACY ? nullptr : captures.timelineOf(handle), nullptr, captures.noteForeign()};
+    return Resolved{handle == CU_STREAM_LEGACY ? nullptr : captures.timelineOf(handle), nullptr,
+                    captures.noteForeign()};
 }
 
 StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const Context& context) {
@@ -72,7 +73,8 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
         return {};
     }
     if (isDefaultStream(stream.get())) { // It could mean the current device's, or this one's.
-        if (CUcontext current = Context::current(); current != nullptr ? current != context.handle : context.device != 0) {
+        if (CUcontext current = Context::current();
+            current != nullptr ? current != context.handle : context.device != 0) {
             return {};
         }
     }
@@ -124,7 +126,8 @@ void StreamTimeline::beforeCapture(CUstream handle) noexcept {
     }
     for (const auto& timeline : timelines) {
         const auto noNewCapture = processWide<Captures>().holdOff();
-        if (const std::scoped_lock lock(timeline->mutex_); timeline->handle_ != nullptr && timeline->context().alive()) {
+        if (const std::scoped_lock lock(timeline->mutex_);
+            timeline->handle_ != nullptr && timeline->context().alive()) {
             timeline->record(timeline->handle_, timeline->cut());
         }
     }

@@ -11,6 +11,6 @@ namespace {
 int cudaDeviceCount() { refuse(); }
 bool canAccessPeer(int /*device*/, int /*peer*/) { refuse(); }
 const CudaDeviceProps& CudaDeviceProps::query(int /*device*/) { refuse(); }
-void CudaDeviceProps::refresh() { refuse(); } // NOLINT(readability-convert-member-functions-to-static)
+void CudaDeviceProps::refresh() { refuse(); }
 
 } // namespace Mila::Dnn::Compute

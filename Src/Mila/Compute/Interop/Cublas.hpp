@@ -12,7 +12,9 @@ namespace Mila::Dnn::Compute {
 class CublasWorkspace {
 public:
     /// The default size is what cuBLAS recommends from Hopper on.
-    CublasWorkspace(cublasHandle_t handle, const StreamRef& stream, const CudaDeviceMemoryResource& resource = CudaDeviceMemoryResource(), std::size_t bytes = 32 * Detail::mebibyte)
+    CublasWorkspace(cublasHandle_t handle, const StreamRef& stream,
+                    const CudaDeviceMemoryResource& resource = CudaDeviceMemoryResource(),
+                    std::size_t bytes = 32 * Detail::mebibyte)
         : handle_(handle), stream_(stream.get()), memory_(bytes, resource, stream) {
         check(cublasSetStream(handle, stream_));
         check(cublasSetWorkspace(handle, memory_.data(), bytes));
@@ -27,7 +29,8 @@ public:
 private:
     static void check(cublasStatus_t status) {
         if (status != CUBLAS_STATUS_SUCCESS) {
-            throw CudaError(CudaError::Cause::call, std::string("cuBLAS refused a workspace: ") + cublasGetStatusString(status));
+            throw CudaError(CudaError::Cause::call,
+                            std::string("cuBLAS refused a workspace: ") + cublasGetStatusString(status));
         }
     }
 

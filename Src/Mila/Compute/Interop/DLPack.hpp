@@ -42,7 +42,9 @@ template <class Owner, std::size_t Rank> struct Exported {
 /// and all work that was queued by then has ended. A const buffer is exported as read-only.
 ///
 /// The consumer's stream waits for the work now queued on `producer`. With none for either, the host waits.
-template <IsTensor Buffer> [[nodiscard]] DLManagedTensorVersioned* toDLPack(std::shared_ptr<Buffer> buffer, const StreamRef& producer = {}, const StreamRef& consumer = {}) {
+template <IsTensor Buffer>
+[[nodiscard]] DLManagedTensorVersioned* toDLPack(std::shared_ptr<Buffer> buffer, const StreamRef& producer = {},
+                                                 const StreamRef& consumer = {}) {
     const auto view = buffer->view();
     using View = decltype(view);
     using T = typename View::value_type;
@@ -64,9 +66,17 @@ template <IsTensor Buffer> [[nodiscard]] DLManagedTensorVersioned* toDLPack(std:
     constexpr DLDeviceType kind = Detail::dlpackDevice<R>();
     exported->managed = {{DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
                          exported.get(),
-                         [](DLManagedTensorVersioned* self) { delete static_cast<Detail::Exported<Buffer, View::rank>*>(self->manager_ctx); },
+                         [](DLManagedTensorVersioned* self) {
+                             delete static_cast<Detail::Exported<Buffer, View::rank>*>(self->manager_ctx);
+                         },
                          std::is_const_v<Buffer> ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
-                         {Detail::startOf(view), {kind, kind == kDLCUDA ? device : 0}, View::rank, {dlpackCode<T>, elementBits<T>, 1}, exported->shape.data(), exported->strides.data(), 0}};
+                         {Detail::startOf(view),
+                          {kind, kind == kDLCUDA ? device : 0},
+                          View::rank,
+                          {dlpackCode<T>, elementBits<T>, 1},
+                          exported->shape.data(),
+                          exported->strides.data(),
+                          0}};
     return &exported.release()->managed;
 }
 
@@ -103,18 +113,23 @@ private:
         expect(managed->version.major == DLPACK_MAJOR_VERSION, "it is of another major version");
         const DLTensor& tensor = managed->dl_tensor;
         const bool padded = IsPacked<T> && (managed->flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0;
-        expect(tensor.dtype.code == dlpackCode<std::remove_const_t<T>> && tensor.dtype.bits == elementBits<T> && tensor.dtype.lanes == 1 && !padded, "its element type differs");
+        expect(tensor.dtype.code == dlpackCode<std::remove_const_t<T>> && tensor.dtype.bits == elementBits<T> &&
+                   tensor.dtype.lanes == 1 && !padded,
+               "its element type differs");
         expect(tensor.device.device_type == Detail::dlpackDevice<R>(), "it is in another kind of memory");
         expect(std::cmp_equal(tensor.ndim, Rank), "its rank differs");
-        expect(std::is_const_v<T> || (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0, "it is read-only, so its elements must be const");
+        expect(std::is_const_v<T> || (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0,
+               "it is read-only, so its elements must be const");
         const auto sizesOf = [](const std::int64_t* values) {
             Shape<Rank> sizes;
-            expect(std::none_of(values, values + Rank, [](std::int64_t value) { return value < 0; }), "a size or a stride is negative");
+            expect(std::none_of(values, values + Rank, [](std::int64_t value) { return value < 0; }),
+                   "a size or a stride is negative");
             std::copy_n(values, Rank, sizes.begin());
             return sizes;
         };
         const Shape<Rank> shape = sizesOf(tensor.shape);
-        return {reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + tensor.byte_offset), shape, tensor.strides != nullptr ? sizesOf(tensor.strides) : Detail::denseStrides(shape)};
+        return {reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + tensor.byte_offset), shape,
+                tensor.strides != nullptr ? sizesOf(tensor.strides) : Detail::denseStrides(shape)};
     }
 
     TensorView<T, R, Rank> view_;

@@ -9,7 +9,8 @@
 namespace Mila::Dnn::Compute {
 
 /// The same elements. An `mdspan` does not know whether the host may touch them.
-template <class T, class R, std::size_t Rank> requires(!IsPacked<T>)
+template <class T, class R, std::size_t Rank>
+    requires(!IsPacked<T>)
 auto toMdspan(const TensorView<T, R, Rank>& view) {
     cuda::std::array<std::size_t, Rank> shape{};
     cuda::std::array<std::size_t, Rank> strides{};
@@ -18,11 +19,13 @@ auto toMdspan(const TensorView<T, R, Rank>& view) {
         strides[axis] = view.stride(axis);
     }
     using Extents = cuda::std::dextents<std::size_t, Rank>;
-    return cuda::std::mdspan<T, Extents, cuda::std::layout_stride>(view.data(), cuda::std::layout_stride::mapping<Extents>(Extents(shape), strides));
+    return cuda::std::mdspan<T, Extents, cuda::std::layout_stride>(
+        view.data(), cuda::std::layout_stride::mapping<Extents>(Extents(shape), strides));
 }
 
 /// A view of any strided `mdspan`, CCCL's or the standard's, whose elements are in `R`'s kind of memory.
-template <class R, class Mdspan> requires(Mdspan::is_always_strided())
+template <class R, class Mdspan>
+    requires(Mdspan::is_always_strided())
 auto fromMdspan(const Mdspan& span) {
     Shape<Mdspan::rank()> shape;
     Shape<Mdspan::rank()> strides;

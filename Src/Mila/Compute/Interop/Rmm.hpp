@@ -9,6 +9,9 @@
 namespace Mila::Dnn::Compute {
 
 /// Makes the device's pool RMM's current resource for that device, and returns the earlier one.
-inline auto useInRmm(int device = 0) { return rmm::mr::set_per_device_resource(rmm::cuda_device_id(device), CcclResource(CudaDeviceMemoryResource(device))); }
+inline auto useInRmm(int device = 0) {
+    return rmm::mr::set_per_device_resource(rmm::cuda_device_id(device),
+                                            CcclResource(CudaDeviceMemoryResource(device)));
+}
 
 } // namespace Mila::Dnn::Compute

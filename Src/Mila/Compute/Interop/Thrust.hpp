@@ -9,8 +9,10 @@
 
 namespace Mila::Dnn::Compute {
 
-/// An allocator for `thrust::device_vector`. Thrust picks the vector's streams, so its memory is ordered with all of them.
-template <class T, IsDeviceMemoryResource R = CudaDeviceMemoryResource> class ThrustAllocator : public thrust::device_malloc_allocator<T> {
+/// An allocator for `thrust::device_vector`. Thrust picks the vector's streams, so its memory is ordered with all of
+/// them.
+template <class T, IsDeviceMemoryResource R = CudaDeviceMemoryResource>
+class ThrustAllocator : public thrust::device_malloc_allocator<T> {
 public:
     using pointer = thrust::device_ptr<T>;
     using propagate_on_container_move_assignment = std::true_type;
@@ -24,7 +26,8 @@ public:
     template <class U> ThrustAllocator(const ThrustAllocator<U, R>& other) : allocator_(other.resource()) {}
 
     // Written out, because Thrust would otherwise make them device functions too.
-    ThrustAllocator(const ThrustAllocator& other) : thrust::device_malloc_allocator<T>(), allocator_(other.allocator_) {}
+    ThrustAllocator(const ThrustAllocator& other)
+        : thrust::device_malloc_allocator<T>(), allocator_(other.allocator_) {}
     ThrustAllocator& operator=(const ThrustAllocator& other) { return allocator_ = other.allocator_, *this; }
     ~ThrustAllocator() {}
 
@@ -57,7 +60,8 @@ template <class R> struct ThrustTemporaries {
 } // namespace Detail
 
 /// Runs an algorithm on the stream with temporary storage from the resource: `thrust::sort(thrustPolicy(stream), ...)`.
-template <IsDeviceMemoryResource R = CudaDeviceMemoryResource> auto thrustPolicy(const StreamRef& stream, std::type_identity_t<ResourceRef<R>> resource = {}) {
+template <IsDeviceMemoryResource R = CudaDeviceMemoryResource>
+auto thrustPolicy(const StreamRef& stream, std::type_identity_t<ResourceRef<R>> resource = {}) {
     return thrust::cuda::par(Detail::ThrustTemporaries<R>(std::move(resource), stream)).on(stream.get());
 }
 

@@ -64,7 +64,7 @@ public:
 
 private:
     static constexpr std::size_t bytesPerThread = std::size_t{4} << 20;
-    std::size_t mostThreads = getenv("XT") ? atol(getenv("XT")) : 12; //X
+    static constexpr std::size_t mostThreads = 16;
 
     std::size_t bytes_;
     std::size_t chunkBytes_;

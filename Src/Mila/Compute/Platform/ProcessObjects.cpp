@@ -82,7 +82,8 @@ void* processObject(const char* name, void* (*create)()) {
         }
         fresh->next = first;
         if (objects().compare_exchange_strong(first, fresh.get())) {
-            static_cast<void>(fresh.release()); // NOLINT(bugprone-unused-return-value): the list has it, and the next round finds it.
+            static_cast<void>(
+                fresh.release()); // NOLINT(bugprone-unused-return-value): the list has it, and the next round finds it.
         }
     }
 }

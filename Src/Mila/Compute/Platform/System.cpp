@@ -5,8 +5,8 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,9 +15,9 @@
 #endif
 
 #include <algorithm>
-#include <cstring>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <limits>
 #include <new>
@@ -87,7 +87,8 @@ void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noex
     done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % line);
     std::memcpy(to, from, done);
     for (const std::size_t end = done + (bytes - done) / line * line; done < end; done += sizeof(__m128i)) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
     }
     _mm_sfence();
 #endif
@@ -120,7 +121,8 @@ std::string_view environment(const char* name) noexcept {
 
 bool errorsGoToTerminal() noexcept { return isatty(STDERR_FILENO) != 0; }
 
-File::File(std::string path, int flags) : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+File::File(std::string path, int flags)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     if (descriptor_ < 0) {
         fail("open");
     }
@@ -146,7 +148,7 @@ File File::toWrite(const std::string& path) {
 }
 
 std::uint64_t File::size() const {
-    struct stat status {};
+    struct stat status{};
     if (fstat(descriptor_, &status) != 0) {
         fail("read");
     }
@@ -159,7 +161,8 @@ std::uint64_t File::size() const {
 
 void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
     for (std::size_t done = 0; done < bytes;) {
-        const ssize_t count = pread(descriptor_, static_cast<std::byte*>(into) + done, bytes - done, static_cast<off_t>(offset + done));
+        const ssize_t count =
+            pread(descriptor_, static_cast<std::byte*>(into) + done, bytes - done, static_cast<off_t>(offset + done));
         if (count == 0) {
             errno = ENODATA;
             fail("read past the end of");

@@ -91,7 +91,9 @@ private:
     // A small block that must cut into a large hole leaves a pocket before itself, which the next small
     // ones fill. So they stay together, and do not each pin a page between two large blocks.
     [[gnu::always_inline]] Block* place(Block* hole, std::size_t size) {
-        Block* block = size < smallBytes && hole->size >= pocketBytes ? heap_.take(hole, Span{hole->address + pocketBytes - size, size}) : heap_.take(hole, size);
+        Block* block = size < smallBytes && hole->size >= pocketBytes
+                           ? heap_.take(hole, Span{hole->address + pocketBytes - size, size})
+                           : heap_.take(hole, size);
         block->key = block->address;
         return block;
     }

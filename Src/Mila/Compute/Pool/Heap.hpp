@@ -28,7 +28,9 @@ public:
         return firstFrom(bin + 1);
     }
 
-    [[nodiscard]] Block* tail() const noexcept { return top_ != nullptr && top_->before->free ? top_->before : nullptr; }
+    [[nodiscard]] Block* tail() const noexcept {
+        return top_ != nullptr && top_->before->free ? top_->before : nullptr;
+    }
 
     /// Uses the first `size` bytes of a free block.
     [[gnu::always_inline]] Block* take(Block* hole, std::size_t size) {

@@ -5,6 +5,8 @@
 #include <Mila/Compute/Pool/DeferredFrees.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
+#include <chrono>
+
 namespace Mila::Dnn::Compute {
 class Pool;
 
@@ -23,8 +25,12 @@ public:
     Lane(const Pool* owner, std::shared_ptr<Timeline> served, bool reusesInOrder)
         : pool(owner), inOrder(reusesInOrder), timeline(std::move(served)) {}
 
-    /// Null if the arena has no room. Holes come first, since they never depend on deferred frees.
+    /// Null if the arena has no room, or it is time to collect. Holes come first, since they never depend on deferred
+    /// frees.
     [[gnu::always_inline]] Block* take(std::size_t size, bool despiteDeferred) {
+        if (!despiteDeferred && deferred.bytes() > collectAbove) [[unlikely]] {
+            return nullptr;
+        }
         Block* block = arena.takeHole(size);
         if (block == nullptr && (despiteDeferred || deferred.empty())) {
             block = arena.takeElsewhere(size, liveBytes.get() + deferred.bytes());
@@ -103,12 +109,15 @@ public:
     Timeline::Ticket lastFree = 0;
     Counter liveBytes;
     Counter allocations;
+    std::size_t collectAbove = std::numeric_limits<std::size_t>::max();
     DeferredFrees deferred;
+    std::chrono::steady_clock::time_point deviceBusyUntil;
     std::unordered_map<const Block*, std::vector<std::shared_ptr<Timeline>>> otherUsers;
     Arena arena;
 
     Counter allowance; ///< How high `liveBytes` can go without a new peak in the pool.
-    std::size_t allocationsAtLastShare = 0;
+    std::uint64_t lastShareAsked = 0; ///< This and the next are guarded by the lane set's mutex.
+    std::size_t liveAtShare = 0;
 
     std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
     std::size_t allocationsWhenIdle = 0;

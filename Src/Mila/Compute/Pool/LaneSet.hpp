@@ -73,25 +73,22 @@ public:
     /// known without a counter that all threads share.
     void notePeak(Lane& asking) {
         const std::scoped_lock lock(mutex_);
-        const auto active = [&asking](const Lane& lane) {
-            return &lane == &asking || lane.allocations.get() != lane.allocationsAtLastShare;
+        asking.lastShareAsked = ++shares_;
+        // Lanes that have asked lately divide the room, so that they do not take it from each other in turn.
+        const auto active = [this](const Lane& lane) {
+            return lane.lastShareAsked != 0 && shares_ - lane.lastShareAsked < 4 * lanes_.size();
         };
         std::size_t live = 0;
         std::size_t sharers = 0;
         for (Lane& lane : *this) {
-            const std::size_t own = lane.liveBytes.get();
-            lane.allowance.set(own);
-            live += own;
+            lane.liveAtShare = lane.liveBytes.get();
+            live += lane.liveAtShare;
             sharers += active(lane) ? 1 : 0;
         }
         peakLive_.set(std::max(peakLive_.get(), live));
         const std::size_t share = (peakLive_.get() - live) / std::max<std::size_t>(sharers, 1);
         for (Lane& lane : *this) {
-            if (sharers > 0 && active(lane)) {
-                lane.allowance.add(share);
-                lane.allocationsAtLastShare = lane.allocations.get();
-                --sharers;
-            }
+            lane.allowance.set(lane.liveAtShare + (active(lane) ? share : 0));
         }
     }
 
@@ -126,6 +123,7 @@ private:
     std::unordered_map<const Timeline*, Lane*> byTimeline_;
     std::array<std::atomic<Lane*>, 1024> homes_{}; ///< Where a block near an address was last found.
     Counter peakLive_;
+    std::uint64_t shares_ = 0;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -44,7 +44,8 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
     if (segmented()) {
         return growth;
     }
-    const std::size_t largest = std::max(stepFor(held() + growth, pagesPerPool, 8 * mebibyte), blockBytes / pagesPerBlock) + 1;
+    const std::size_t largest =
+        std::max(stepFor(held() + growth, pagesPerPool, 8 * mebibyte), blockBytes / pagesPerBlock) + 1;
     const std::size_t pages = (growth + largest - 1) / largest;
     return roundUp((growth + pages - 1) / pages, source_->shape().granularity);
 }
@@ -142,7 +143,8 @@ std::unique_ptr<Stitch> PageTable::stitch(std::span<const Span> pieces) {
     for (const Span piece : pieces) {
         made->pieces.push_back({piece});
         made->view.size += piece.size;
-        for (auto at = std::prev(pages_.upper_bound(piece.address)); at != pages_.end() && at->first < piece.end(); ++at) {
+        for (auto at = std::prev(pages_.upper_bound(piece.address)); at != pages_.end() && at->first < piece.end();
+             ++at) {
             pages.push_back(&at->second);
             made->mapping.size += at->second.size;
         }

@@ -34,7 +34,8 @@ struct Page : Span {
 class PageTable {
 public:
     /// `forbidden` tells the address ranges that must not be used.
-    PageTable(PageSource& source, std::function<bool(Span)> forbidden) : source_(&source), forbidden_(std::move(forbidden)) {}
+    PageTable(PageSource& source, std::function<bool(Span)> forbidden)
+        : source_(&source), forbidden_(std::move(forbidden)) {}
 
     /// Takes `bytes` more, at the top of `range` if there is room, and else in a new range that
     /// has room for `blockBytes`.
@@ -44,7 +45,9 @@ public:
     std::shared_ptr<Range> reserve(std::size_t bytes);
 
     /// The range of the page around `address`.
-    [[nodiscard]] std::shared_ptr<Range> rangeOf(Address address) const { return std::prev(pages_.upper_bound(address))->second.range; }
+    [[nodiscard]] std::shared_ptr<Range> rangeOf(Address address) const {
+        return std::prev(pages_.upper_bound(address))->second.range;
+    }
 
     /// Returns the pages that lie wholly in `span`. They must be in no heap and no stitch.
     void release(Span span) noexcept;

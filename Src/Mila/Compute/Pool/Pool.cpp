@@ -43,7 +43,9 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
       }) {
     const std::size_t granularity = source_->shape().granularity;
     if (!std::has_single_bit(alignment_) || !std::has_single_bit(granularity) || capacity_ == 0) {
-        throw std::invalid_argument(fmt::format("a pool needs a capacity, and powers of two for its alignment ({}) and granularity ({})", alignment_, granularity));
+        throw std::invalid_argument(
+            fmt::format("a pool needs a capacity, and powers of two for its alignment ({}) and granularity ({})",
+                        alignment_, granularity));
     }
     alignment_ = std::max<std::size_t>(alignment_, 64);
     processWide<Recorder>(); // Which starts if the environment asks for it.
@@ -67,7 +69,11 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
     const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
     const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
     const Request request{laneOf(timeline), bytes, alignment, size + slack};
-    request.lane.collect();
+    if (layout_ == Layout::stitchedRange && !request.lane.inOrder) {
+        collectPromptly(request.lane);
+    } else {
+        request.lane.collect();
+    }
     void* pointer = serve(request);
     if (pointer == nullptr) {
         pointer = awaitOwnFrees(request);
@@ -183,7 +189,8 @@ void Pool::notePeak(Lane& lane) { lanes_.notePeak(lane); }
 
 void Pool::reportInvalidFree(const void* pointer, const std::string& reason) noexcept {
     ++invalidFrees_;
-    std::fputs(fmt::format("MilaCompute: ignored an invalid free of {} in {}: {}\n", pointer, name_, reason).c_str(), stderr);
+    std::fputs(fmt::format("MilaCompute: ignored an invalid free of {} in {}: {}\n", pointer, name_, reason).c_str(),
+               stderr);
 }
 
 void Pool::throwOutOfMemory(std::size_t bytes) {

@@ -43,13 +43,15 @@ public:
     /// The fast path of `allocate`. Null where the slow path is needed.
     [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline) {
         Detail::Lane* lane = fastLane(timeline);
-        if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment)) [[unlikely]] {
+        if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment))
+            [[unlikely]] {
             return nullptr;
         }
         void* pointer = nullptr;
         {
             const Detail::Lane::Guard guard(lane->lock);
-            Detail::Block* block = lane->timeline.get() == &timeline ? lane->take(Detail::roundUp(bytes, alignment_), false) : nullptr;
+            Detail::Block* block =
+                lane->timeline.get() == &timeline ? lane->take(Detail::roundUp(bytes, alignment_), false) : nullptr;
             if (block == nullptr) [[unlikely]] {
                 return nullptr;
             }
@@ -67,7 +69,8 @@ public:
         }
         const Detail::Lane::Guard guard(lane->lock);
         Detail::Block** link = lane->arena.live().find(Detail::toAddress(pointer));
-        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || lane->timeline.get() != &timeline) [[unlikely]] {
+        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || lane->timeline.get() != &timeline)
+            [[unlikely]] {
             return false;
         }
         if (lane->inOrder) [[likely]] {
@@ -147,7 +150,9 @@ private:
         Detail::Fence fence;
     };
 
-    static bool hasSize(const Detail::Block& block, std::size_t bytes) noexcept { return block.requested == bytes || bytes == unknownSize; }
+    static bool hasSize(const Detail::Block& block, std::size_t bytes) noexcept {
+        return block.requested == bytes || bytes == unknownSize;
+    }
 
     [[nodiscard]] Lane* cachedLane(const Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes_[slot_].load(std::memory_order_acquire);
@@ -179,6 +184,7 @@ private:
     bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
     Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
     void checkLimit(std::size_t growth) const;
+    void collectPromptly(Lane& lane);
     void* awaitOwnFrees(const Request& request);
 
     // PoolExtension.cpp

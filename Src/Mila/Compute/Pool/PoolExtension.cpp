@@ -27,7 +27,9 @@ void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline
         throwOutOfMemory(bytes);
     }
     Lane& lane = laneOf(timeline);
-    const auto pagesFor = [this](std::size_t size) { return roundUp(std::clamp<std::size_t>(size, 1, capacity_), source_->shape().granularity); };
+    const auto pagesFor = [this](std::size_t size) {
+        return roundUp(std::clamp<std::size_t>(size, 1, capacity_), source_->shape().granularity);
+    };
     void* pointer = withRoom(bytes, [&] {
         checkLimit(pagesFor(bytes));
         const auto range = pages_.reserve(pagesFor(capacity));
@@ -46,7 +48,8 @@ void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline
 void Pool::extend(void* pointer, std::size_t bytes) {
     Lane* lane = nullptr;
     Block* block = nullptr;
-    if (!lanes_.withBlock(toAddress(pointer), nullptr, [&](Lane& home, Block** link) { lane = &home, block = *link; })) {
+    if (!lanes_.withBlock(toAddress(pointer), nullptr,
+                          [&](Lane& home, Block** link) { lane = &home, block = *link; })) {
         throwNotLive(pointer);
     }
     if (bytes <= block->requested) {

@@ -14,13 +14,18 @@ using Clock = std::chrono::steady_clock;
 
 // Shares of what the pool holds, as divisors.
 constexpr std::size_t negligibleShare = 1024;
+constexpr std::size_t deferredShare = 8;
 constexpr std::size_t growthShare = 384;
 constexpr std::size_t segmentShare = 64;
 
 constexpr std::size_t leftToOtherThreads = 128 * mebibyte;
-constexpr auto costOfGrowing = 50us;
+constexpr auto idleDeviceAnswers = 200us;
 constexpr auto patienceWithOwnFrees = 50ms;
 constexpr std::size_t deferredBytesTolerated = 64 * mebibyte;
+
+bool anyPending(const std::vector<Fence>& fences) {
+    return std::ranges::count(fences, Timeline::Progress::pending, &Fence::poll) != 0;
+}
 
 /// Whether another thread would only come to take this memory back: it has little, or is allocating now.
 bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
@@ -59,18 +64,39 @@ std::vector<Extent> surrender(Lane& lender, std::size_t size, std::size_t missin
 
 } // namespace
 
+// An idle device answers within microseconds. Waiting for that, whenever no hole fits or much is deferred,
+// makes a workload repeat its layout, and so its stitches. A busy device is waited for only now and then.
+void Pool::collectPromptly(Lane& lane) {
+    std::vector<Fence> fences;
+    const auto start = Clock::now();
+    if (const Lane::Guard guard(lane.lock); start > lane.deviceBusyUntil) {
+        lane.deferred.listFences(fences);
+    }
+    bool busy = false;
+    while (!busy && anyPending(fences)) {
+        busy = Clock::now() > start + idleDeviceAnswers;
+    }
+    lane.collect();
+    const Lane::Guard guard(lane.lock);
+    lane.deviceBusyUntil = busy ? start + 10 * idleDeviceAnswers : lane.deviceBusyUntil;
+    lane.collectAbove =
+        lane.deferred.bytes() + std::max(std::bit_floor(pages_.held()) / deferredShare, deferredBytesTolerated);
+}
+
 // A host that runs ahead of the device would otherwise grow the pool with every block that it frees.
 // The wait is bounded, because the work may be waiting for this very thread.
 void* Pool::awaitOwnFrees(const Request& request) {
     Lane& lane = request.lane;
-    const std::size_t tolerated = std::max({request.size, lanes_.peakLive(), deferredBytesTolerated});
-    for (const auto start = Clock::now(); Clock::now() < start + patienceWithOwnFrees; std::this_thread::yield()) {
-        const std::size_t worthWaitingFor = Clock::now() < start + costOfGrowing ? 0 : tolerated;
+    // Without a stream a free stands for cudaFree, which would have waited, so there less is tolerated.
+    const std::size_t tolerated =
+        std::max(deferredBytesTolerated,
+                 &lane == unordered_ ? lanes_.peakLive() / deferredShare : std::max(request.size, lanes_.peakLive()));
+    for (const auto until = Clock::now() + patienceWithOwnFrees; Clock::now() < until; std::this_thread::yield()) {
         std::vector<Fence> fences;
-        if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > worthWaitingFor) {
+        if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > tolerated) {
             lane.deferred.listFences(fences);
         }
-        const bool pending = std::ranges::count(fences, Timeline::Progress::pending, &Fence::poll) != 0;
+        const bool pending = anyPending(fences);
         lane.collect();
         if (void* pointer = serve(request); pointer != nullptr || !pending) {
             return pointer;
@@ -90,7 +116,8 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     });
     // Segments never merge, so ever-new sizes would pile them up.
     const std::size_t needed = std::max(lanes_.peakLive(), request.size);
-    if (layout_ == Layout::exact || (layout_ == Layout::segments && pages_.held() > needed + needed / 2 + deferredBytesTolerated)) {
+    if (layout_ == Layout::exact ||
+        (layout_ == Layout::segments && pages_.held() > needed + needed / 2 + deferredBytesTolerated)) {
         recall(true);
         releaseUnused();
     }
@@ -181,8 +208,7 @@ bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underP
         }
         lender.collect();
         const std::size_t smallest = missing != 0 ? 0 : size;
-        if (const Lane::Guard guard(lender.lock);
-            lender.arena.heap().findThoroughly(smallest) == nullptr) {
+        if (const Lane::Guard guard(lender.lock); lender.arena.heap().findThoroughly(smallest) == nullptr) {
             continue;
         }
         static_cast<void>(lender.freeFence().poll());
@@ -203,7 +229,9 @@ bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underP
 
 Extent Pool::grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure) {
     // A floor in proportion to the pool keeps a long run of small requests from calling the driver for each.
-    const std::size_t floor = underPressure ? 0 : stepFor(pages_.held(), layout_ == Layout::segments ? segmentShare : growthShare, 12 * mebibyte);
+    const std::size_t floor =
+        underPressure ? 0
+                      : stepFor(pages_.held(), layout_ == Layout::segments ? segmentShare : growthShare, 12 * mebibyte);
     const std::size_t bytes = roundUp(std::max(missing, floor), source_->shape().granularity);
     checkLimit(bytes);
     return pages_.grow(lane.growsInto, bytes, size);

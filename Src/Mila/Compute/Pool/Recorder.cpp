@@ -16,7 +16,9 @@ const std::string*& currentBudget() noexcept {
     return name;
 }
 
-void complain(const std::exception& error) noexcept { std::fprintf(stderr, "MilaCompute: not recording: %s\n", error.what()); }
+void complain(const std::exception& error) noexcept {
+    std::fprintf(stderr, "MilaCompute: not recording: %s\n", error.what());
+}
 
 } // namespace
 
@@ -39,7 +41,9 @@ Recorder::Recorder() : pendingPath_(System::environment("MILA_COMPUTE_TRACE")) {
     }
 }
 
-Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) { file.append("mila-trace 1\n"); }
+Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) {
+    file.append("mila-trace 1\n");
+}
 
 void Recorder::start(const std::string& path) {
     const std::scoped_lock lock(mutex_);
@@ -85,12 +89,16 @@ std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::stri
     return entry->second;
 }
 
-std::size_t Recorder::Session::numberOf(const Timeline& timeline) { return streams.try_emplace(&timeline, streams.size()).first->second; }
+std::size_t Recorder::Session::numberOf(const Timeline& timeline) {
+    return streams.try_emplace(&timeline, streams.size()).first->second;
+}
 
-void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept {
+void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes,
+                         const Timeline& timeline) noexcept {
     record([&](Session& session) {
         const std::size_t memory = session.numberOf('m', session.pools, pool);
-        const std::size_t budget = currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
+        const std::size_t budget =
+            currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
         session.file.append(fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget));
         session.live[pointer] = session.allocations++;
     });

@@ -31,7 +31,8 @@ public:
         return charge(bytes, 1, [&] { return resource_.allocate(bytes, alignment, stream); });
     }
 
-    void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const noexcept {
+    void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
+                         std::size_t alignment = 1) const noexcept {
         resource_.deallocate(pointer, bytes, alignment, stream);
         account_->live -= pointer != nullptr ? bytes : 0;
     }
@@ -51,7 +52,9 @@ public:
     [[nodiscard]] UseRecorder useRecorder() const noexcept { return resource_.useRecorder(); }
 
     [[nodiscard]] const std::string& name() const noexcept { return account_->name; }
-    [[nodiscard]] BudgetStatistics statistics() const noexcept { return {account_->live, account_->peak, account_->limit, account_->allocations}; }
+    [[nodiscard]] BudgetStatistics statistics() const noexcept {
+        return {account_->live, account_->peak, account_->limit, account_->allocations};
+    }
 
 private:
     struct Account {
@@ -68,7 +71,8 @@ private:
         std::size_t before = account.live;
         do {
             if (bytes > account.limit - before) {
-                throw OutOfMemory("the budget \"" + account.name + '"', {bytes, before, before, account.limit - before, account.limit});
+                throw OutOfMemory("the budget \"" + account.name + '"',
+                                  {bytes, before, before, account.limit - before, account.limit});
             }
         } while (!account.live.compare_exchange_weak(before, before + bytes));
         Detail::Rollback refund([&] { account.live -= bytes; });
@@ -76,13 +80,16 @@ private:
         void* pointer = allocateIt();
         refund.cancel();
         account.allocations += blocks;
-        for (std::size_t peak = account.peak; peak < before + bytes && !account.peak.compare_exchange_weak(peak, before + bytes);) {
+        for (std::size_t peak = account.peak;
+             peak < before + bytes && !account.peak.compare_exchange_weak(peak, before + bytes);) {
         }
         return pointer;
     }
 
     void* do_allocate(std::size_t bytes, std::size_t alignment) override { return allocateAsync(bytes, {}, alignment); }
-    void do_deallocate(void* pointer, std::size_t bytes, std::size_t alignment) override { deallocateAsync(pointer, bytes, {}, alignment); }
+    void do_deallocate(void* pointer, std::size_t bytes, std::size_t alignment) override {
+        deallocateAsync(pointer, bytes, {}, alignment);
+    }
 
     [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override {
         const auto* budget = dynamic_cast<const Budget*>(&other);

@@ -9,7 +9,8 @@ struct Checks {
     static constexpr const char* processName = "Checks";
 
     Checks() {
-        System::onFork(nullptr, nullptr, [] { processWide<Checks>().copies = -1; }); // A child's blocks are the parent's.
+        System::onFork(nullptr, nullptr,
+                       [] { processWide<Checks>().copies = -1; }); // A child's blocks are the parent's.
     }
 
     std::string setting{System::environment("MILA_COMPUTE_CHECK")};

@@ -56,7 +56,8 @@ struct CpuPool {
     static constexpr const char* processName = "CpuPool";
 
     static std::unique_ptr<PageSource> source() {
-        return checking() ? std::unique_ptr<PageSource>(std::make_unique<HeapBlocks>()) : std::make_unique<SystemPages>();
+        return checking() ? std::unique_ptr<PageSource>(std::make_unique<HeapBlocks>())
+                          : std::make_unique<SystemPages>();
     }
 
     CpuPool() {

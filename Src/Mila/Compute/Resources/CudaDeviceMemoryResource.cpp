@@ -11,7 +11,8 @@ using namespace Detail;
 class VirtualPages final : public CudaSource {
 public:
     explicit VirtualPages(const CudaDeviceProps& props)
-        : CudaSource({Layout::stitchedRange, granularity(props), props.totalGlobalMem}), kind_(shareable(props)), readers_{readWrite(props.ordinal)} {}
+        : CudaSource({Layout::stitchedRange, granularity(props), props.totalGlobalMem}), kind_(shareable(props)),
+          readers_{readWrite(props.ordinal)} {}
 
     Address reserve(std::size_t bytes) override {
         CUdeviceptr address = 0;
@@ -22,7 +23,8 @@ public:
     Handle create(std::size_t bytes) override {
         CUmemGenericAllocationHandle page = 0;
         CUresult result = call()->MemCreate(&page, bytes, &kind_, 0);
-        if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED || result == CUDA_ERROR_INVALID_DEVICE) {
+        if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED ||
+            result == CUDA_ERROR_INVALID_DEVICE) {
             kind_ = plain(kind_.location.id); // Containers and WSL can refuse the sharing that the device claims.
             result = call()->MemCreate(&page, bytes, &kind_, 0);
         }
@@ -66,10 +68,12 @@ public:
     }
 
 private:
-    static CUmemAccessDesc readWrite(int device) { return {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}; }
+    static CUmemAccessDesc readWrite(int device) {
+        return {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    }
 
     static CUmemAllocationProp plain(int device) {
-        CUmemAllocationProp kind{}; // NOLINT(bugprone-invalid-enum-default-initialization)
+        CUmemAllocationProp kind{};
         kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
         kind.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
         return kind;
@@ -81,14 +85,16 @@ private:
         if (props.attribute(CudaDeviceAttribute::HandleTypePosixFileDescriptorSupported) == 1) {
             kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         }
-        kind.allocFlags.gpuDirectRDMACapable = props.attribute(CudaDeviceAttribute::GPUDirectRDMAWithCudaVMMSupported) == 1 ? 1 : 0;
+        kind.allocFlags.gpuDirectRDMACapable =
+            props.attribute(CudaDeviceAttribute::GPUDirectRDMAWithCudaVMMSupported) == 1 ? 1 : 0;
         return kind;
     }
 
     static std::size_t granularity(const CudaDeviceProps& props) {
         const CUmemAllocationProp kind = plain(props.ordinal);
         std::size_t bytes = 0;
-        check(driver().MemGetAllocationGranularity(&bytes, &kind, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED), "cuMemGetAllocationGranularity");
+        check(driver().MemGetAllocationGranularity(&bytes, &kind, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+              "cuMemGetAllocationGranularity");
         return bytes;
     }
 
@@ -134,6 +140,7 @@ CudaPool::Recipe deviceRecipe(const CudaDeviceProps& props) {
 
 } // namespace
 
-CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device) : CudaResource(CudaPool::of("device", device, deviceRecipe)) {}
+CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device)
+    : CudaResource(CudaPool::of("device", device, deviceRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

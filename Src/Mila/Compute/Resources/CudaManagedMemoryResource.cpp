@@ -8,7 +8,8 @@ using namespace Detail;
 
 class ManagedSegments final : public CudaSource {
 public:
-    explicit ManagedSegments(const CudaDeviceProps& props) : CudaSource(allocating(props.totalGlobalMem + System::totalMemory())) {}
+    explicit ManagedSegments(const CudaDeviceProps& props)
+        : CudaSource(allocating(props.totalGlobalMem + System::totalMemory())) {}
 
     Address reserve(std::size_t bytes) override {
         CUdeviceptr address = 0;
@@ -22,11 +23,13 @@ public:
 };
 
 CudaPool::Recipe managedRecipe(const CudaDeviceProps& props) {
-    return {poolSettings<CudaManagedMemoryResource>("managed memory"), props.supportsManagedMigration() ? std::make_unique<ManagedSegments>(props) : makePinnedSource(props)};
+    return {poolSettings<CudaManagedMemoryResource>("managed memory"),
+            props.supportsManagedMigration() ? std::make_unique<ManagedSegments>(props) : makePinnedSource(props)};
 }
 
 } // namespace
 
-CudaManagedMemoryResource::CudaManagedMemoryResource(int device) : CudaResource(CudaPool::of("managed", device, managedRecipe)) {}
+CudaManagedMemoryResource::CudaManagedMemoryResource(int device)
+    : CudaResource(CudaPool::of("managed", device, managedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

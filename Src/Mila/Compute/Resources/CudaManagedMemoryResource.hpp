@@ -17,7 +17,8 @@ template <> struct MemoryResourceTraits<CudaManagedMemoryResource> : Detail::Cud
     static constexpr bool supports_unified_memory = true;
     static constexpr bool supports_zero_copy = true;
     static constexpr bool supports_prefetching = true;
-    static constexpr bool supports_memory_advise = true;};
+    static constexpr bool supports_memory_advise = true;
+};
 
 static_assert(checkMemoryResource<CudaManagedMemoryResource>());
 

@@ -16,7 +16,8 @@ public:
     Address reserve(std::size_t bytes) override {
         checkAvailable(bytes);
         void* start = nullptr;
-        checkAllocation(call()->MemHostAlloc(&start, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP), "cuMemHostAlloc");
+        checkAllocation(call()->MemHostAlloc(&start, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
+                        "cuMemHostAlloc");
         return toAddress(start);
     }
 
@@ -50,7 +51,9 @@ public:
                 start[chunk.offset + at] = {};
             }
         });
-        checkAllocation(call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP), "cuMemHostRegister");
+        checkAllocation(
+            call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+            "cuMemHostRegister");
         rollback.cancel();
         return toAddress(start);
     }
@@ -58,7 +61,8 @@ public:
     void unreserve(Address address, std::size_t bytes) noexcept override {
         countCalls();
         dispose([=, owner = context()] {
-            const CUresult result = owner->alive() ? ContextScope(*owner)->MemHostUnregister(toPointer(address)) : CUDA_SUCCESS;
+            const CUresult result =
+                owner->alive() ? ContextScope(*owner)->MemHostUnregister(toPointer(address)) : CUDA_SUCCESS;
             if (result == CUDA_SUCCESS) {
                 System::unreserve(toPointer(address), bytes);
             }
@@ -67,7 +71,9 @@ public:
     }
 };
 
-CudaPool::Recipe pinnedRecipe(const CudaDeviceProps& props) { return {poolSettings<CudaPinnedMemoryResource>("pinned memory"), makePinnedSource(props)}; }
+CudaPool::Recipe pinnedRecipe(const CudaDeviceProps& props) {
+    return {poolSettings<CudaPinnedMemoryResource>("pinned memory"), makePinnedSource(props)};
+}
 
 } // namespace
 
@@ -78,6 +84,7 @@ std::unique_ptr<CudaSource> Detail::makePinnedSource(const CudaDeviceProps& prop
     return std::make_unique<DriverPinned>();
 }
 
-CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device) : CudaResource(CudaPool::of("pinned", device, pinnedRecipe)) {}
+CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device)
+    : CudaResource(CudaPool::of("pinned", device, pinnedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

@@ -15,7 +15,8 @@ template <> struct MemoryResourceTraits<CudaPinnedMemoryResource> : Detail::Cuda
     static constexpr bool host_accessible = true;
     static constexpr bool low_latency_access = true;
     static constexpr bool supports_zero_copy = true;
-    static constexpr bool is_page_locked = true;};
+    static constexpr bool is_page_locked = true;
+};
 
 static_assert(checkMemoryResource<CudaPinnedMemoryResource>());
 

@@ -20,7 +20,9 @@ Pool::Settings onDevice(Pool::Settings settings, int device) {
     return settings;
 }
 
-Timeline& timelineOf(const StreamTimeline::Resolved& resolved) { return resolved.timeline ? *resolved.timeline : AllWork::instance(); }
+Timeline& timelineOf(const StreamTimeline::Resolved& resolved) {
+    return resolved.timeline ? *resolved.timeline : AllWork::instance();
+}
 
 } // namespace
 
@@ -37,7 +39,8 @@ CudaPool& CudaPool::of(const char* kind, int device, Recipe (*recipe)(const Cuda
 }
 
 CudaPool::CudaPool(int device, Recipe recipe)
-    : device_(device), source_(recipe.source.get()), pool_(onDevice(std::move(recipe.settings), device), std::move(recipe.source)) {
+    : device_(device), source_(recipe.source.get()),
+      pool_(onDevice(std::move(recipe.settings), device), std::move(recipe.source)) {
     listLeaksAtExit(pool_);
     Context::onReset([this] { forgetDeadMemory(); });
 }
@@ -122,7 +125,9 @@ void CudaPool::trim() {
 
 void CudaPool::allowPeer(int peer) {
     if (!canAccessPeer(peer, device_)) {
-        throw CudaError(CudaError::Cause::call, fmt::format("device {} cannot access the memory of device {}", peer, device_), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+        throw CudaError(CudaError::Cause::call,
+                        fmt::format("device {} cannot access the memory of device {}", peer, device_),
+                        CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     }
     if (peer != device_) {
         enter();

@@ -11,34 +11,46 @@ namespace Mila::Dnn::Compute {
 class CudaResource : public PooledResource {
 public:
     /// A block for work on `stream`. With a `Stream`, a warm call makes no CUDA call.
-    [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        void* pointer = stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline()) : nullptr;
+    [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream,
+                                                          std::size_t alignment = 1) const {
+        void* pointer =
+            stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline()) : nullptr;
         return pointer != nullptr ? pointer : cuda_->allocate(bytes, alignment, stream);
     }
 
     /// Frees a block after the work that is queued on `stream` and on the block's own. It never waits.
-    [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream, std::size_t /*alignment*/ = 1) const noexcept {
+    [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
+                                                std::size_t /*alignment*/ = 1) const noexcept {
         if (stream.timeline() == nullptr || !pool().tryDeallocate(pointer, bytes, *stream.timeline())) [[unlikely]] {
             cuda_->deallocate(pointer, bytes, stream);
         }
     }
 
     /// As `cudaMalloc`: the block is good on any stream at once.
-    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = alignof(std::max_align_t)) const { return cuda_->allocate(bytes, alignment, {}); }
+    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = alignof(std::max_align_t)) const {
+        return cuda_->allocate(bytes, alignment, {});
+    }
 
     /// As `cudaFree`, without the wait: the block is not reused before the work now queued on any stream has ended.
-    void deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/ = 1) const noexcept { cuda_->deallocate(pointer, bytes, {}); }
+    void deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/ = 1) const noexcept {
+        cuda_->deallocate(pointer, bytes, {});
+    }
 
     /// Marks a block as used on another stream: its free then waits for that stream too.
     void recordUse(const void* pointer, const StreamRef& stream) const { cuda_->recordUse(pointer, stream, false); }
 
     /// How the library's own calls mark the blocks that they use.
     [[nodiscard]] UseRecorder useRecorder() const noexcept {
-        return {cuda_, [](void* cuda, const void* block, const StreamRef& stream) { static_cast<Detail::CudaPool*>(cuda)->recordUse(block, stream, true); }};
+        return {cuda_, [](void* cuda, const void* block, const StreamRef& stream) {
+                    static_cast<Detail::CudaPool*>(cuda)->recordUse(block, stream, true);
+                }};
     }
 
     /// A block that `extend` can lengthen in place, up to `capacity`.
-    [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const { return cuda_->allocateExtensible(bytes, capacity, stream); }
+    [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity,
+                                           const StreamRef& stream = {}) const {
+        return cuda_->allocateExtensible(bytes, capacity, stream);
+    }
     void extend(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
 
     /// Waits for the work on freed blocks, and gives all unused memory back.
@@ -54,7 +66,9 @@ protected:
 
 private:
     void* do_allocate(std::size_t bytes, std::size_t alignment) final { return allocate(bytes, alignment); }
-    void do_deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/) final { deallocate(pointer, bytes); }
+    void do_deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/) final {
+        deallocate(pointer, bytes);
+    }
 
     Detail::CudaPool* cuda_;
 };

@@ -19,7 +19,8 @@ template <> struct MemoryResourceTraits<DryRunMemoryResource> : DefaultMemoryRes
 class DryRunMemoryResource final : public HostResource {
 public:
     DryRunMemoryResource()
-        : DryRunMemoryResource(std::make_shared<Pool>(poolSettings<DryRunMemoryResource>("dry-run memory"), std::make_unique<DryRunSource>())) {}
+        : DryRunMemoryResource(std::make_shared<Pool>(poolSettings<DryRunMemoryResource>("dry-run memory"),
+                                                      std::make_unique<DryRunSource>())) {}
 
     static void copyFromHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
     static void copyToHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}

@@ -32,8 +32,12 @@ public:
 
     // NOLINTBEGIN(google-explicit-constructor)
     ResourceRef(R* resource) : ResourceRef(*resource) {}
-    ResourceRef(R& resource) requires(!IsResourceHandle<R>) : held_(&resource) {}
-    ResourceRef(const R& resource) requires IsResourceHandle<R> : held_(resource) {}
+    ResourceRef(R& resource)
+        requires(!IsResourceHandle<R>)
+        : held_(&resource) {}
+    ResourceRef(const R& resource)
+        requires IsResourceHandle<R>
+        : held_(resource) {}
     // NOLINTEND(google-explicit-constructor)
 
     [[nodiscard]] R& get() const noexcept {
@@ -44,7 +48,8 @@ public:
         }
     }
 
-    [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) const {
+    [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t alignment,
+                                                     const StreamRef& stream) const {
         [[maybe_unused]] const auto bound = bind();
         if constexpr (!HasMemoryResourceTraits<R>) {
             return nullptr;
@@ -55,7 +60,8 @@ public:
         }
     }
 
-    [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment, const StreamRef& stream) const noexcept {
+    [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment,
+                                           const StreamRef& stream) const noexcept {
         [[maybe_unused]] const auto bound = prepareFree();
         if constexpr (IsStreamOrdered<R>) {
             get().deallocateAsync(pointer, bytes, stream, alignment);
@@ -75,7 +81,9 @@ public:
             return get().useRecorder();
         } else if constexpr (IsStreamOrdered<R>) {
             static_assert(!IsResourceHandle<R>, "A stream-ordered handle needs a useRecorder()");
-            return {held_, [](void* resource, const void* block, const StreamRef& stream) { ResourceRef(static_cast<R*>(resource)).recordUse(block, stream); }};
+            return {held_, [](void* resource, const void* block, const StreamRef& stream) {
+                        ResourceRef(static_cast<R*>(resource)).recordUse(block, stream);
+                    }};
         } else {
             return {};
         }
@@ -99,7 +107,8 @@ public:
     }
 
 private:
-    static constexpr bool bindsDevice = Traits::is_cuda_resource && Traits::requires_context_binding && !IsResourceHandle<R> && requires(R& resource) { resource.device(); };
+    static constexpr bool bindsDevice = Traits::is_cuda_resource && Traits::requires_context_binding &&
+                                        !IsResourceHandle<R> && requires(R& resource) { resource.device(); };
     static constexpr bool waitsToFree = Traits::requires_host_synchronization && !IsStreamOrdered<R>;
 
     static decltype(auto) byDefault() {
@@ -120,7 +129,8 @@ private:
     }
 
     // A resource that knows no streams may reuse the block at once, so the work must end first.
-    [[nodiscard]] auto prepareFree() const noexcept -> std::conditional_t<bindsDevice, std::shared_ptr<void>, std::nullptr_t> {
+    [[nodiscard]] auto prepareFree() const noexcept
+        -> std::conditional_t<bindsDevice, std::shared_ptr<void>, std::nullptr_t> {
         try {
             if constexpr (waitsToFree && requires(R& resource) { resource.synchronize(); }) {
                 get().synchronize();

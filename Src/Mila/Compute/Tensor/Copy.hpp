@@ -18,10 +18,13 @@ template <> struct MemoryResourceTraits<Detail::Pageable> : DefaultMemoryResourc
 
 namespace Detail {
 
-inline auto hostTemporary(std::size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); } // NOLINT(modernize-avoid-c-arrays)
+inline auto hostTemporary(std::size_t bytes) {
+    return std::make_unique_for_overwrite<std::byte[]>(bytes);
+} // NOLINT(modernize-avoid-c-arrays)
 
 /// Copies between two kinds of memory that do not overlap.
-template <class From, class To> void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
+template <class From, class To>
+void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
     constexpr Place source = placeOf<From>();
     constexpr Place target = placeOf<To>();
     if constexpr (source == Place::pageable && target == Place::pageable) {
@@ -29,11 +32,17 @@ template <class From, class To> void transfer(std::byte* from, std::byte* to, co
     } else if constexpr (source != Place::foreign && target != Place::foreign) {
         copyWithCuda({from, source}, {to, target}, plan, stream);
     } else if constexpr (source == Place::pageable) {
-        static_assert(requires { To::copyFromHost(to, from, 1); }, "Memory that neither the host nor CUDA can reach needs a static copyFromHost(to, from, bytes)");
-        CopyPlan::forEachOffset(plan.axes, [&](std::size_t in, std::size_t out) { To::copyFromHost(to + out, from + in, plan.runBytes); });
+        static_assert(
+            requires { To::copyFromHost(to, from, 1); },
+            "Memory that neither the host nor CUDA can reach needs a static copyFromHost(to, from, bytes)");
+        CopyPlan::forEachOffset(
+            plan.axes, [&](std::size_t in, std::size_t out) { To::copyFromHost(to + out, from + in, plan.runBytes); });
     } else if constexpr (target == Place::pageable) {
-        static_assert(requires { From::copyToHost(to, from, 1); }, "Memory that neither the host nor CUDA can reach needs a static copyToHost(to, from, bytes)");
-        CopyPlan::forEachOffset(plan.axes, [&](std::size_t in, std::size_t out) { From::copyToHost(to + out, from + in, plan.runBytes); });
+        static_assert(
+            requires { From::copyToHost(to, from, 1); },
+            "Memory that neither the host nor CUDA can reach needs a static copyToHost(to, from, bytes)");
+        CopyPlan::forEachOffset(
+            plan.axes, [&](std::size_t in, std::size_t out) { From::copyToHost(to + out, from + in, plan.runBytes); });
     } else {
         const auto relay = hostTemporary(std::min(plan.runBytes, relayBytes));
         plan.forEachPiece(relayBytes, [&](std::size_t in, std::size_t out, std::size_t bytes) {
@@ -44,13 +53,15 @@ template <class From, class To> void transfer(std::byte* from, std::byte* to, co
 }
 
 /// For tensors that share memory.
-template <class From, class To> void transferByTemporary(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
+template <class From, class To>
+void transferByTemporary(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
     const auto through = [&]<class Via>(std::byte* temporary, Via* /*kind*/) {
         transfer<From, Via>(from, temporary, plan.withDense(&CopyPlan::Axis::toStep), stream);
         transfer<Via, To>(temporary, to, plan.withDense(&CopyPlan::Axis::fromStep), stream);
     };
     if constexpr (onCuda<To>) {
-        TensorBuffer<std::byte, CudaDeviceMemoryResource> temporary(plan.bytes(), CudaDeviceMemoryResource(deviceOf(to)), stream);
+        TensorBuffer<std::byte, CudaDeviceMemoryResource> temporary(plan.bytes(),
+                                                                    CudaDeviceMemoryResource(deviceOf(to)), stream);
         through(temporary.data(), static_cast<CudaDeviceMemoryResource*>(nullptr));
     } else {
         through(hostTemporary(plan.bytes()).get(), static_cast<Pageable*>(nullptr));
@@ -62,61 +73,68 @@ template <class View> void checkWritable(const View& view) {
 }
 
 struct Copy {
-template <IsTensor From, IsTensor To> void operator()(const From& from, To&& to, const StreamRef& stream = {}) const {
-    const auto& source = from.view();
-    const auto& target = to.view();
-    using Source = std::remove_cvref_t<decltype(source)>;
-    using Target = std::remove_cvref_t<decltype(target)>;
-    static_assert(std::same_as<typename Source::value_type, typename Target::value_type>, "A copy does not convert: the element types must be the same");
-    static_assert(Source::rank == Target::rank, "A copy needs tensors of one rank: use reshaped");
-    checkWritable(target);
-    if (source.shape() != target.shape()) {
-        throw std::invalid_argument("a copy needs tensors of one shape");
+    template <IsTensor From, IsTensor To>
+    void operator()(const From& from, To&& to, const StreamRef& stream = {}) const {
+        const auto& source = from.view();
+        const auto& target = to.view();
+        using Source = std::remove_cvref_t<decltype(source)>;
+        using Target = std::remove_cvref_t<decltype(target)>;
+        static_assert(std::same_as<typename Source::value_type, typename Target::value_type>,
+                      "A copy does not convert: the element types must be the same");
+        static_assert(Source::rank == Target::rank, "A copy needs tensors of one rank: use reshaped");
+        checkWritable(target);
+        if (source.shape() != target.shape()) {
+            throw std::invalid_argument("a copy needs tensors of one shape");
+        }
+        if (target.size() == 0) {
+            return;
+        }
+        const auto plan = CopyPlan::between(source, target);
+        source.owner().use(stream);
+        target.owner().use(stream);
+        std::byte* const in = startOf(source);
+        std::byte* const out = startOf(target);
+        if (std::less()(in, out + target.spannedBytes()) && std::less()(out, in + source.spannedBytes())) [[unlikely]] {
+            transferByTemporary<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+        } else {
+            transfer<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+        }
     }
-    if (target.size() == 0) {
-        return;
-    }
-    const auto plan = CopyPlan::between(source, target);
-    source.owner().use(stream);
-    target.owner().use(stream);
-    std::byte* const in = startOf(source);
-    std::byte* const out = startOf(target);
-    if (std::less()(in, out + target.spannedBytes()) && std::less()(out, in + source.spannedBytes())) [[unlikely]] {
-        transferByTemporary<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
-    } else {
-        transfer<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
-    }
-}
 };
 
 struct Fill {
-template <IsTensor To> void operator()(To&& to, typename std::remove_cvref_t<decltype(to.view())>::value_type value, const StreamRef& stream = {}) const {
-    using T = decltype(value);
-    const auto& target = to.view();
-    using R = typename std::remove_cvref_t<decltype(target)>::Resource;
-    checkWritable(target);
-    if (target.size() == 0) {
-        return;
+    template <IsTensor To>
+    void operator()(To&& to, typename std::remove_cvref_t<decltype(to.view())>::value_type value,
+                    const StreamRef& stream = {}) const {
+        using T = decltype(value);
+        const auto& target = to.view();
+        using R = typename std::remove_cvref_t<decltype(target)>::Resource;
+        checkWritable(target);
+        if (target.size() == 0) {
+            return;
+        }
+        if constexpr (IsPacked<T>) {
+            value.bits = static_cast<std::uint8_t>((value.bits & 0xFU) * 0x11U);
+        }
+        const auto plan = CopyPlan::between(target, target);
+        target.owner().use(stream);
+        std::byte* const out = startOf(target);
+        if constexpr (onCuda<R>) {
+            fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
+        } else if constexpr (IsHostMemoryResource<R>) {
+            CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) {
+                std::fill_n(reinterpret_cast<T*>(out + at), plan.runBytes / sizeof(T), value);
+            });
+        } else {
+            const std::size_t count = std::min(plan.runBytes, relayBytes + sizeof(T)) / sizeof(T);
+            const auto pattern =
+                std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
+            std::fill_n(pattern.get(), count, value);
+            plan.forEachPiece(count * sizeof(T), [&](std::size_t /*in*/, std::size_t at, std::size_t bytes) {
+                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {bytes, {}}, stream);
+            });
+        }
     }
-    if constexpr (IsPacked<T>) {
-        value.bits = static_cast<std::uint8_t>((value.bits & 0xFU) * 0x11U);
-    }
-    const auto plan = CopyPlan::between(target, target);
-    target.owner().use(stream);
-    std::byte* const out = startOf(target);
-    if constexpr (onCuda<R>) {
-        fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
-    } else if constexpr (IsHostMemoryResource<R>) {
-        CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) { std::fill_n(reinterpret_cast<T*>(out + at), plan.runBytes / sizeof(T), value); });
-    } else {
-        const std::size_t count = std::min(plan.runBytes, relayBytes + sizeof(T)) / sizeof(T);
-        const auto pattern = std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
-        std::fill_n(pattern.get(), count, value);
-        plan.forEachPiece(count * sizeof(T), [&](std::size_t /*in*/, std::size_t at, std::size_t bytes) {
-            transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {bytes, {}}, stream);
-        });
-    }
-}
 };
 
 } // namespace Detail

@@ -16,7 +16,8 @@ CopyPlan CopyPlan::reduce(std::vector<Axis> axes, std::size_t elementBits) {
     }
     std::vector<Axis> merged{{1, 1, 1}};
     for (const Axis& axis : axes) {
-        if (Axis& inner = merged.back(); axis.fromStep == inner.count * inner.fromStep && axis.toStep == inner.count * inner.toStep) {
+        if (Axis& inner = merged.back();
+            axis.fromStep == inner.count * inner.fromStep && axis.toStep == inner.count * inner.toStep) {
             inner.count *= axis.count;
         } else {
             merged.push_back(axis);

@@ -32,7 +32,9 @@ struct CopyPlan {
     }
 
     /// Calls `visit(fromOffset, toOffset)` for each combination of the axes.
-    template <class Visitor> static void forEachOffset(std::span<const Axis> axes, const Visitor& visit, std::size_t from = 0, std::size_t to = 0) { // NOLINT(misc-no-recursion)
+    template <class Visitor>
+    static void forEachOffset(std::span<const Axis> axes, const Visitor& visit, std::size_t from = 0,
+                              std::size_t to = 0) {
         if (axes.empty()) {
             visit(from, to);
             return;

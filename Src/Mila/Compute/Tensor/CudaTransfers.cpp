@@ -19,7 +19,8 @@ constexpr std::size_t largestPitch = std::numeric_limits<int>::max();
 class Queue {
 public:
     Queue(const StreamRef& stream, const void* cudaMemory)
-        : blocking_(!stream.usable()), handle_(blocking_ ? CU_STREAM_LEGACY : stream.get()), scope_(contextFor(stream, cudaMemory)) {
+        : blocking_(!stream.usable()), handle_(blocking_ ? CU_STREAM_LEGACY : stream.get()),
+          scope_(contextFor(stream, cudaMemory)) {
         if (blocking_) {
             synchronize({}, 0);
         }
@@ -70,8 +71,9 @@ struct Peers {
 };
 
 template <class Copy> Copy describeRows(Address from, Address to, std::size_t runBytes, const Axis& rows) {
-    Copy copy{}; // NOLINT(bugprone-invalid-enum-default-initialization)
-    copy.srcMemoryType = copy.dstMemoryType = std::is_same_v<Copy, CUDA_MEMCPY2D> ? CU_MEMORYTYPE_UNIFIED : CU_MEMORYTYPE_DEVICE;
+    Copy copy{};
+    copy.srcMemoryType = copy.dstMemoryType =
+        std::is_same_v<Copy, CUDA_MEMCPY2D> ? CU_MEMORYTYPE_UNIFIED : CU_MEMORYTYPE_DEVICE;
     copy.srcDevice = from;
     copy.dstDevice = to;
     copy.srcPitch = rows.fromStep;
@@ -81,9 +83,12 @@ template <class Copy> Copy describeRows(Address from, Address to, std::size_t ru
     return copy;
 }
 
-void copyRows(const Queue& queue, Address from, Address to, std::size_t runBytes, const Axis& rows, const std::optional<Peers>& peers) {
+void copyRows(const Queue& queue, Address from, Address to, std::size_t runBytes, const Axis& rows,
+              const std::optional<Peers>& peers) {
     if (rows.count == 1) {
-        check(peers ? queue->MemcpyPeerAsync(to, peers->to, from, peers->from, runBytes, queue.get()) : queue->MemcpyAsync(to, from, runBytes, queue.get()), "cuMemcpyAsync");
+        check(peers ? queue->MemcpyPeerAsync(to, peers->to, from, peers->from, runBytes, queue.get())
+                    : queue->MemcpyAsync(to, from, runBytes, queue.get()),
+              "cuMemcpyAsync");
     } else if (peers) {
         auto copy = describeRows<CUDA_MEMCPY3D_PEER>(from, to, runBytes, rows);
         copy.srcContext = peers->from;
@@ -97,13 +102,15 @@ void copyRows(const Queue& queue, Address from, Address to, std::size_t runBytes
 }
 
 // The longest axis that the driver can step over makes the rows, and a loop takes the others.
-void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPlan plan, const std::optional<Peers>& peers = {}) {
+void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPlan plan,
+               const std::optional<Peers>& peers = {}) {
     const auto asRows = [&](const Axis& axis) {
         const auto [least, most] = std::minmax(axis.fromStep, axis.toStep);
         return least >= plan.runBytes && most <= largestPitch ? axis.count : 0;
     };
     Axis rows;
-    if (const auto best = std::ranges::max_element(plan.axes, {}, asRows); best != plan.axes.end() && asRows(*best) != 0) {
+    if (const auto best = std::ranges::max_element(plan.axes, {}, asRows);
+        best != plan.axes.end() && asRows(*best) != 0) {
         rows = *best;
         plan.axes.erase(best);
     }
@@ -116,13 +123,16 @@ void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPla
 /// device reaches the memory in place, as it does where the user has registered it.
 bool stagedByDriver(const void* memory, int device) {
     unsigned type = 0;
-    return CudaDeviceProps::of(device).pageableMemoryAccessUsesHostPageTables == 0 && driver().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, toAddress(memory)) == CUDA_ERROR_INVALID_VALUE;
+    return CudaDeviceProps::of(device).pageableMemoryAccessUsesHostPageTables == 0 &&
+           driver().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, toAddress(memory)) ==
+               CUDA_ERROR_INVALID_VALUE;
 }
 
 /// Repeats `pattern` over a run. False if the driver has no call for that size.
 bool setRun(const Queue& queue, Address to, std::span<const std::byte> pattern, std::size_t runBytes) {
     for (const std::size_t period : {1U, 2U, 4U}) {
-        if (pattern.size() % period != 0 || to % period != 0 || !std::equal(pattern.begin() + static_cast<std::ptrdiff_t>(period), pattern.end(), pattern.begin())) {
+        if (pattern.size() % period != 0 || to % period != 0 ||
+            !std::equal(pattern.begin() + static_cast<std::ptrdiff_t>(period), pattern.end(), pattern.begin())) {
             continue;
         }
         unsigned value = 0;
@@ -136,16 +146,22 @@ bool setRun(const Queue& queue, Address to, std::span<const std::byte> pattern, 
     return false;
 }
 
-CUmemLocation locationOf(int device) { return {device == onHost ? CU_MEM_LOCATION_TYPE_HOST : CU_MEM_LOCATION_TYPE_DEVICE, std::max(device, 0)}; }
+CUmemLocation locationOf(int device) {
+    return {device == onHost ? CU_MEM_LOCATION_TYPE_HOST : CU_MEM_LOCATION_TYPE_DEVICE, std::max(device, 0)};
+}
 
-bool migrates(const void* memory, int device) { return CudaDeviceProps::of(deviceOf(memory)).supportsManagedMigration() && (device == onHost || CudaDeviceProps::of(device).supportsManagedMigration()); }
+bool migrates(const void* memory, int device) {
+    return CudaDeviceProps::of(deviceOf(memory)).supportsManagedMigration() &&
+           (device == onHost || CudaDeviceProps::of(device).supportsManagedMigration());
+}
 
 } // namespace
 
 int deviceOf(const void* pointer) {
     int device = 0;
     if (driver().deviceCount > 1) {
-        check(driver().PointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, toAddress(pointer)), "cuPointerGetAttribute");
+        check(driver().PointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, toAddress(pointer)),
+              "cuPointerGetAttribute");
     }
     return device;
 }
@@ -164,11 +180,16 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         copyOnHost(from.start, to.start, plan);
     } else if (!plan.axes.empty() || plan.runBytes < leastStagedBytes) {
         queueCopy(queue, from.start, to.start, plan);
-        known.place == Place::device && stagedByDriver(from.place == Place::pageable ? from.start : to.start, deviceOf(known.start)) ? queue.finish() : queue.wait();
+        known.place == Place::device&& stagedByDriver(from.place == Place::pageable ? from.start : to.start,
+                                                      deviceOf(known.start))
+            ? queue.finish()
+            : queue.wait();
     } else if (queue.wait(); to.place == Place::pageable) {
         stageToHost(from.start, to.start, plan.runBytes);
     } else {
-        stageToDevice([from](std::byte* into, std::size_t offset, std::size_t bytes) { std::memcpy(into, from.start + offset, bytes); }, to.start, plan.runBytes, {});
+        stageToDevice([from](std::byte* into, std::size_t offset,
+                             std::size_t bytes) { std::memcpy(into, from.start + offset, bytes); },
+                      to.start, plan.runBytes, {});
     }
 }
 
@@ -185,7 +206,8 @@ void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& 
         for (std::size_t at = 0; at < element.size(); ++at) {
             setRun(queue, toAddress(to.start + at), element.subspan(at, 1), 1);
         }
-        spread({plan.runBytes / element.size(), element.size(), element.size()}, [&](std::size_t count) { return CopyPlan{count * element.size(), {}}; });
+        spread({plan.runBytes / element.size(), element.size(), element.size()},
+               [&](std::size_t count) { return CopyPlan{count * element.size(), {}}; });
     }
     for (const Axis& axis : plan.axes) {
         set.axes.push_back(axis);
@@ -195,29 +217,35 @@ void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& 
     queue.finish();
 }
 
-void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream, const Progress& progress) {
+void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
+                  const Progress& progress) {
     const Queue queue(stream, to.start);
     queue.refuseCapture();
     queue.wait();
     if (to.place == Place::pinned) {
         loadOnHost(file, offset, {to.start, bytes}, progress);
     } else {
-        stageToDevice([&](std::byte* into, std::size_t at, std::size_t count) { file.read(into, count, offset + at); }, to.start, bytes, progress);
+        stageToDevice([&](std::byte* into, std::size_t at, std::size_t count) { file.read(into, count, offset + at); },
+                      to.start, bytes, progress);
     }
 }
 
 void prefetchBytes(const void* memory, std::size_t bytes, int device, const StreamRef& stream) {
     if (migrates(memory, device)) {
         const Queue queue(stream, memory);
-        check(queue->MemPrefetchAsync(toAddress(memory), bytes, locationOf(device), 0, queue.get()), "cuMemPrefetchAsync");
+        check(queue->MemPrefetchAsync(toAddress(memory), bytes, locationOf(device), 0, queue.get()),
+              "cuMemPrefetchAsync");
         queue.finish();
     }
 }
 
 void adviseBytes(const void* memory, std::size_t bytes, Advice advice, int device) {
-    static_assert(static_cast<int>(Advice::readMostly) == CU_MEM_ADVISE_SET_READ_MOSTLY && static_cast<int>(Advice::notAccessedBy) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
+    static_assert(static_cast<int>(Advice::readMostly) == CU_MEM_ADVISE_SET_READ_MOSTLY &&
+                  static_cast<int>(Advice::notAccessedBy) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
     if (migrates(memory, device)) {
-        check(ContextScope(Context::primary(deviceOf(memory)))->MemAdvise(toAddress(memory), bytes, static_cast<CUmem_advise>(advice), locationOf(device)), "cuMemAdvise");
+        check(ContextScope(Context::primary(deviceOf(memory)))
+                  ->MemAdvise(toAddress(memory), bytes, static_cast<CUmem_advise>(advice), locationOf(device)),
+              "cuMemAdvise");
     }
 }
 

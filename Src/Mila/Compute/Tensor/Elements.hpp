@@ -31,6 +31,8 @@ concept IsPacked = T::bit_width < CHAR_BIT;
 template <class T> inline constexpr std::size_t elementBits = IsPacked<T> ? 4 : sizeof(T) * CHAR_BIT;
 
 /// How many bytes `count` elements take.
-template <class T> constexpr std::size_t bytesFor(std::size_t count) noexcept { return IsPacked<T> ? count / 2 + count % 2 : count * sizeof(T); }
+template <class T> constexpr std::size_t bytesFor(std::size_t count) noexcept {
+    return IsPacked<T> ? count / 2 + count % 2 : count * sizeof(T);
+}
 
 } // namespace Mila::Dnn::Compute

@@ -10,11 +10,14 @@ namespace Mila::Dnn::Compute {
 template <class T, class R, std::size_t Rank = 1> class GrowingBuffer {
 public:
     /// Starts with no rows. `largest` is the shape that it may reach.
-    explicit GrowingBuffer(const Shape<Rank>& largest, const ResourceRef<R>& resource = {}, const StreamRef& stream = {})
-        : allocation_(resource, stream, 0, alignof(T), Detail::bytesOfShape<T>(largest)), shape_(largest), capacity_(std::exchange(shape_[0], 0)) {}
+    explicit GrowingBuffer(const Shape<Rank>& largest, const ResourceRef<R>& resource = {},
+                           const StreamRef& stream = {})
+        : allocation_(resource, stream, 0, alignof(T), Detail::bytesOfShape<T>(largest)), shape_(largest),
+          capacity_(std::exchange(shape_[0], 0)) {}
 
     GrowingBuffer(GrowingBuffer&& other) noexcept
-        : allocation_(std::move(other.allocation_)), shape_(std::exchange(other.shape_, {})), capacity_(std::exchange(other.capacity_, 0)) {}
+        : allocation_(std::move(other.allocation_)), shape_(std::exchange(other.shape_, {})),
+          capacity_(std::exchange(other.capacity_, 0)) {}
 
     GrowingBuffer& operator=(GrowingBuffer other) noexcept {
         std::swap(allocation_, other.allocation_);

@@ -19,13 +19,18 @@ template <std::size_t Run> void copyRuns(const std::byte* from, std::byte* to, c
 
 void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
     if (SharedWork work(plan.runBytes, relayBytes); plan.axes.empty() && work.threads() > 1) {
-        work.forEach([=](SharedWork::Chunk chunk, std::size_t /*thread*/) { std::memcpy(to + chunk.offset, from + chunk.offset, chunk.bytes); });
+        work.forEach([=](SharedWork::Chunk chunk, std::size_t /*thread*/) {
+            std::memcpy(to + chunk.offset, from + chunk.offset, chunk.bytes);
+        });
         return;
     }
     switch (plan.runBytes) {
-    case 2: return copyRuns<2>(from, to, plan);
-    case 4: return copyRuns<4>(from, to, plan);
-    default: return copyRuns<0>(from, to, plan);
+    case 2:
+        return copyRuns<2>(from, to, plan);
+    case 4:
+        return copyRuns<4>(from, to, plan);
+    default:
+        return copyRuns<0>(from, to, plan);
     }
 }
 
@@ -42,7 +47,8 @@ void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::b
 System::File openRange(const std::string& path, std::uint64_t offset, std::size_t bytes) {
     auto file = System::File::toRead(path);
     if (const std::uint64_t size = file.size(); offset > size || bytes > size - offset) {
-        throw std::out_of_range(fmt::format("{} is too short: it has {} bytes, and {} were asked for from offset {}", path, size, bytes, offset));
+        throw std::out_of_range(fmt::format("{} is too short: it has {} bytes, and {} were asked for from offset {}",
+                                            path, size, bytes, offset));
     }
     return file;
 }

@@ -7,11 +7,13 @@
 namespace Mila::Dnn::Compute {
 
 /// Reads a contiguous tensor's bytes from a file, starting at `offset`. It follows the earlier work on
-/// `stream`, or all earlier work, and has ended on return. It takes at most 24 MiB of host memory.
+/// `stream`, or all earlier work, and has ended on return. It takes at most 64 MiB of host memory.
 ///
 /// Throws `std::system_error` for a file that cannot be read, and `std::out_of_range`, before it
 /// writes anything, for one that is too short.
-template <IsTensor To> void load(const std::filesystem::path& path, std::uint64_t offset, To&& to, const StreamRef& stream = {}, const Progress& progress = {}) {
+template <IsTensor To>
+void load(const std::filesystem::path& path, std::uint64_t offset, To&& to, const StreamRef& stream = {},
+          const Progress& progress = {}) {
     const auto& target = to.view();
     using R = typename std::remove_cvref_t<decltype(target)>::Resource;
     Detail::checkWritable(target);
@@ -29,13 +31,14 @@ template <IsTensor To> void load(const std::filesystem::path& path, std::uint64_
             Detail::loadOnHost(file, offset, {out, bytes}, progress);
         } else {
             const auto relay = Detail::hostTemporary(std::min(bytes, Detail::relayBytes));
-            Detail::CopyPlan{bytes, {}}.forEachPiece(Detail::relayBytes, [&](std::size_t at, std::size_t /*same*/, std::size_t count) {
-                file.read(relay.get(), count, offset + at);
-                Detail::transfer<Detail::Pageable, R>(relay.get(), out + at, {count, {}}, stream);
-                if (progress && at + count < bytes) {
-                    progress(at + count, bytes);
-                }
-            });
+            Detail::CopyPlan{bytes, {}}.forEachPiece(
+                Detail::relayBytes, [&](std::size_t at, std::size_t /*same*/, std::size_t count) {
+                    file.read(relay.get(), count, offset + at);
+                    Detail::transfer<Detail::Pageable, R>(relay.get(), out + at, {count, {}}, stream);
+                    if (progress && at + count < bytes) {
+                        progress(at + count, bytes);
+                    }
+                });
         }
     }
     if (progress) {

@@ -8,7 +8,14 @@ namespace Mila::Dnn::Compute {
 inline constexpr int onHost = -1;
 
 /// As `cudaMemoryAdvise`. Advice stays with the pages after a free, until it is withdrawn or they are trimmed.
-enum class Advice : std::uint8_t { readMostly = 1, notReadMostly, preferredLocation, noPreferredLocation, accessedBy, notAccessedBy };
+enum class Advice : std::uint8_t {
+    readMostly = 1,
+    notReadMostly,
+    preferredLocation,
+    noPreferredLocation,
+    accessedBy,
+    notAccessedBy
+};
 
 namespace Detail {
 

@@ -9,15 +9,17 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-const std::size_t chunkBytes = getenv("XC") ? atol(getenv("XC")) << 10 : mebibyte; //X
+constexpr std::size_t chunkBytes = 2 * mebibyte;
 
 /// What one thread needs of the driver. It is kept, because making a stream is slow.
 struct Channel {
-    explicit Channel(int device) : context(&Context::primary(device)), stream(device), arrived{Event(device), Event(device)} {}
+    explicit Channel(int device)
+        : context(&Context::primary(device)), stream(device), arrived{Event(device), Event(device)} {}
 
     /// Queues a copy that uses one of the two chunks.
     void send(void* to, const void* from, std::size_t bytes, std::size_t turn) {
-        check(ContextScope(*context)->MemcpyAsync(toAddress(to), toAddress(from), bytes, stream.get()), "cuMemcpyAsync");
+        check(ContextScope(*context)->MemcpyAsync(toAddress(to), toAddress(from), bytes, stream.get()),
+              "cuMemcpyAsync");
         arrived[turn].record(stream);
     }
 
@@ -52,7 +54,8 @@ std::list<Channel> takeChannels(int device, std::size_t count) {
 
 using Chunks = std::array<std::byte*, 2>;
 
-void stage(int device, std::size_t bytes, const std::function<void(SharedWork&, Channel&, Chunks, bool first)>& worker) {
+void stage(int device, std::size_t bytes,
+           const std::function<void(SharedWork&, Channel&, Chunks, bool first)>& worker) {
     SharedWork work(bytes, chunkBytes);
     auto channels = takeChannels(device, work.threads());
     const Rollback giveBack([&] {

@@ -16,17 +16,21 @@ public:
     using propagate_on_container_move_assignment = std::true_type;
     using propagate_on_container_swap = std::true_type;
 
-    static constexpr std::size_t alignment = std::max<std::size_t>(alignof(T), Detail::CheckedTraits<R>::preferred_alignment);
+    static constexpr std::size_t alignment =
+        std::max<std::size_t>(alignof(T), Detail::CheckedTraits<R>::preferred_alignment);
 
     TensorAllocator() = default;
 
     /// Takes a resource or a pointer to one. Blocks are ordered on `stream`, which they may outlive.
     template <std::convertible_to<ResourceRef<R>> Source>
-    TensorAllocator(Source&& resource, const StreamRef& stream = {}) // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
+    TensorAllocator(
+        Source&& resource,
+        const StreamRef& stream = {}) // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
         : resource_(std::forward<Source>(resource)), stream_(stream), freeStream_(stream.lasting()) {}
 
     template <class U>
-    TensorAllocator(const TensorAllocator<U, R>& other) : TensorAllocator(other.resource(), other.stream()) {} // NOLINT(google-explicit-constructor)
+    TensorAllocator(const TensorAllocator<U, R>& other)
+        : TensorAllocator(other.resource(), other.stream()) {} // NOLINT(google-explicit-constructor)
 
     // No moves: a container may use an allocator that it has moved from.
     TensorAllocator(const TensorAllocator&) = default;
@@ -53,7 +57,9 @@ public:
     [[nodiscard]] const ResourceRef<R>& resource() const noexcept { return resource_; }
     [[nodiscard]] const StreamRef& stream() const noexcept { return stream_; }
 
-    template <class U> bool operator==(const TensorAllocator<U, R>& other) const noexcept { return resource_ == other.resource(); }
+    template <class U> bool operator==(const TensorAllocator<U, R>& other) const noexcept {
+        return resource_ == other.resource();
+    }
 
 private:
     ResourceRef<R> resource_;

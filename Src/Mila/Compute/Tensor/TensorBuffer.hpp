@@ -15,8 +15,10 @@ public:
     Allocation() = default;
 
     /// With a `capacity`, the block can be extended up to that.
-    Allocation(const ResourceRef<R>& resource, const StreamRef& stream, std::size_t bytes, std::size_t alignment, std::size_t capacity = 0)
-        : resource_(resource), stream_(stream.lasting()), bytes_(resource.canExtend() ? bytes : std::max(bytes, capacity)),
+    Allocation(const ResourceRef<R>& resource, const StreamRef& stream, std::size_t bytes, std::size_t alignment,
+               std::size_t capacity = 0)
+        : resource_(resource), stream_(stream.lasting()),
+          bytes_(resource.canExtend() ? bytes : std::max(bytes, capacity)),
           alignment_(std::max<std::size_t>(alignment, CheckedTraits<R>::preferred_alignment)) {
         if constexpr (extensible) {
             if (capacity > bytes_) {
@@ -56,8 +58,12 @@ public:
     }
 
     /// The block's start, as row-major elements.
-    template <class T, std::size_t Rank> [[nodiscard]] TensorView<T, MemoryOf<R>, Rank> view(const Shape<Rank>& shape) const {
-        return {static_cast<T*>(pointer_), shape, denseStrides(shape), {resource_ ? resource_->useRecorder() : UseRecorder(), pointer_}};
+    template <class T, std::size_t Rank>
+    [[nodiscard]] TensorView<T, MemoryOf<R>, Rank> view(const Shape<Rank>& shape) const {
+        return {static_cast<T*>(pointer_),
+                shape,
+                denseStrides(shape),
+                {resource_ ? resource_->useRecorder() : UseRecorder(), pointer_}};
     }
 
 private:
@@ -101,9 +107,11 @@ public:
     /// The memory is for work on `stream`, and is freed after the work on it; the buffer may outlive
     /// it. Throws `std::length_error`, before it allocates, if the size cannot be represented.
     explicit TensorBuffer(const Shape<Rank>& shape, const ResourceRef<R>& resource = {}, const StreamRef& stream = {})
-        : allocation_(resource, stream, Detail::bytesOfShape<T>(shape), alignof(T)), view_(allocation_.template view<T>(shape)) {}
+        : allocation_(resource, stream, Detail::bytesOfShape<T>(shape), alignof(T)),
+          view_(allocation_.template view<T>(shape)) {}
 
-    TensorBuffer(TensorBuffer&& other) noexcept : allocation_(std::move(other.allocation_)), view_(std::exchange(other.view_, {})) {}
+    TensorBuffer(TensorBuffer&& other) noexcept
+        : allocation_(std::move(other.allocation_)), view_(std::exchange(other.view_, {})) {}
 
     TensorBuffer& operator=(TensorBuffer other) noexcept {
         std::swap(allocation_, other.allocation_);
@@ -118,7 +126,9 @@ public:
 
     /// An element. It compiles only for memory that the host can access.
     template <std::integral... Indices> decltype(auto) operator()(Indices... indices) { return view_(indices...); }
-    template <std::integral... Indices> decltype(auto) operator()(Indices... indices) const { return view()(indices...); }
+    template <std::integral... Indices> decltype(auto) operator()(Indices... indices) const {
+        return view()(indices...);
+    }
 
     [[nodiscard]] T* data() noexcept { return view_.data(); }
     [[nodiscard]] const T* data() const noexcept { return view_.data(); }

@@ -20,7 +20,8 @@ namespace Detail {
 #if defined(__CUDA_ARCH__)
 template <class R> __device__ void guardAccess() {}
 #elif defined(__CUDACC__)
-[[gnu::error("The host cannot access this resource's memory: copy it to a host-accessible resource first")]] void hostAccessToDeviceMemory();
+[[gnu::error("The host cannot access this resource's memory: copy it to a host-accessible resource first")]] void
+hostAccessToDeviceMemory();
 template <class R> void guardAccess() {
     if constexpr (!IsHostMemoryResource<R>) {
         hostAccessToDeviceMemory();
@@ -31,7 +32,8 @@ template <class R> void guardAccess() { static_assert(checkHostAccess<R>()); }
 #endif
 
 template <class R> struct Innermost : std::type_identity<R> {};
-template <class R> requires requires { typename R::Upstream; }
+template <class R>
+    requires requires { typename R::Upstream; }
 struct Innermost<R> : Innermost<typename R::Upstream> {};
 
 } // namespace Detail
@@ -77,33 +79,44 @@ public:
         Detail::checkedOffset(std::max(count, span), sizeof(T));
     }
 
-    template <class U> requires std::same_as<const U, T> && (!std::is_const_v<U>)
+    template <class U>
+        requires std::same_as<const U, T> && (!std::is_const_v<U>)
     TensorView(const TensorView<U, R, Rank>& other) // NOLINT(google-explicit-constructor)
         : TensorView(other.data(), other.shape(), other.strides(), other.owner()) {}
 
     /// An element. On the host it compiles only for memory that the host can access.
-    template <std::integral... Indices> requires(!IsPacked<T>)
-    MILA_COMPUTE_ANYWHERE T& operator()(Indices... indices) const { return data_[offsetOf(indices...)]; }
+    template <std::integral... Indices>
+        requires(!IsPacked<T>)
+    MILA_COMPUTE_ANYWHERE T& operator()(Indices... indices) const {
+        return data_[offsetOf(indices...)];
+    }
 
     /// A packed element.
-    template <std::integral... Indices> requires IsPacked<T>
+    template <std::integral... Indices>
+        requires IsPacked<T>
     MILA_COMPUTE_ANYWHERE value_type operator()(Indices... indices) const {
         const std::size_t at = offsetOf(indices...);
         return {static_cast<std::uint8_t>((data_[at / 2].bits >> (at % 2 * 4)) & 0xFU)};
     }
 
     /// Writes a packed element. Two threads must not write the same byte.
-    template <std::integral... Indices> requires IsPacked<T>
+    template <std::integral... Indices>
+        requires IsPacked<T>
     MILA_COMPUTE_ANYWHERE void set(value_type value, Indices... indices) const {
         const std::size_t at = offsetOf(indices...);
         const std::size_t shift = at % 2 * 4;
-        data_[at / 2].bits = static_cast<std::uint8_t>((data_[at / 2].bits & (0xF0U >> shift)) | ((value.bits & 0xFU) << shift));
+        data_[at / 2].bits =
+            static_cast<std::uint8_t>((data_[at / 2].bits & (0xF0U >> shift)) | ((value.bits & 0xFU) << shift));
     }
 
     [[nodiscard]] MILA_COMPUTE_ANYWHERE T* data() const noexcept { return data_; }
     [[nodiscard]] MILA_COMPUTE_ANYWHERE const ViewOwner& owner() const noexcept { return owner_; }
-    [[nodiscard]] MILA_COMPUTE_ANYWHERE std::size_t extent(std::size_t axis) const noexcept { return axes_[axis].extent; }
-    [[nodiscard]] MILA_COMPUTE_ANYWHERE std::size_t stride(std::size_t axis) const noexcept { return axes_[axis].stride; }
+    [[nodiscard]] MILA_COMPUTE_ANYWHERE std::size_t extent(std::size_t axis) const noexcept {
+        return axes_[axis].extent;
+    }
+    [[nodiscard]] MILA_COMPUTE_ANYWHERE std::size_t stride(std::size_t axis) const noexcept {
+        return axes_[axis].stride;
+    }
 
     /// The number of elements.
     [[nodiscard]] MILA_COMPUTE_ANYWHERE std::size_t size() const noexcept {
@@ -161,7 +174,8 @@ public:
     template <std::size_t NewRank> [[nodiscard]] TensorView<T, R, NewRank> reshaped(const Shape<NewRank>& sizes) const {
         const TensorView<T, R, NewRank> result(data_, sizes, Detail::denseStrides(sizes), owner_);
         if (!contiguous() || result.size() != size()) {
-            throw std::invalid_argument("only contiguous elements can be reshaped, and their number must stay the same");
+            throw std::invalid_argument(
+                "only contiguous elements can be reshaped, and their number must stay the same");
         }
         return result;
     }

@@ -56,7 +56,8 @@ System::File openRange(const std::string& path, std::uint64_t offset, std::size_
 // CudaTransfers.cpp
 void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream);
 void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
-void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream, const Progress& progress);
+void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
+                  const Progress& progress);
 int deviceOf(const void* pointer);
 
 } // namespace Detail

@@ -42,32 +42,31 @@ struct DefaultMemoryResourceTraits {
     static constexpr bool supports_memory_advise = false;
 };
 
-
-#define MILA_COMPUTE_TRAITS(X)                                                                     \
-    X(is_cpu_resource)                                                                             \
-    X(is_cuda_resource)                                                                            \
-    X(is_metal_resource)                                                                           \
-    X(is_opencl_resource)                                                                          \
-    X(is_vulkan_resource)                                                                          \
-    X(host_accessible)                                                                             \
-    X(device_accessible)                                                                           \
-    X(preferred_alignment)                                                                         \
-    X(warp_size)                                                                                   \
-    X(high_bandwidth)                                                                              \
-    X(low_latency_access)                                                                          \
-    X(requires_context_binding)                                                                    \
-    X(requires_host_synchronization)                                                               \
-    X(supports_async_operations)                                                                   \
-    X(supports_concurrent_kernels)                                                                 \
-    X(supports_atomic_operations)                                                                  \
-    X(supports_constant_memory)                                                                    \
-    X(supports_shared_memory)                                                                      \
-    X(supports_texture_memory)                                                                     \
-    X(supports_peer_access)                                                                        \
-    X(supports_unified_memory)                                                                     \
-    X(supports_zero_copy)                                                                          \
-    X(is_page_locked)                                                                              \
-    X(supports_prefetching)                                                                        \
+#define MILA_COMPUTE_TRAITS(X)       \
+    X(is_cpu_resource)               \
+    X(is_cuda_resource)              \
+    X(is_metal_resource)             \
+    X(is_opencl_resource)            \
+    X(is_vulkan_resource)            \
+    X(host_accessible)               \
+    X(device_accessible)             \
+    X(preferred_alignment)           \
+    X(warp_size)                     \
+    X(high_bandwidth)                \
+    X(low_latency_access)            \
+    X(requires_context_binding)      \
+    X(requires_host_synchronization) \
+    X(supports_async_operations)     \
+    X(supports_concurrent_kernels)   \
+    X(supports_atomic_operations)    \
+    X(supports_constant_memory)      \
+    X(supports_shared_memory)        \
+    X(supports_texture_memory)       \
+    X(supports_peer_access)          \
+    X(supports_unified_memory)       \
+    X(supports_zero_copy)            \
+    X(is_page_locked)                \
+    X(supports_prefetching)          \
     X(supports_memory_advise)
 
 /// `MemoryResourceTraits` is specialised for `R`, with every member.
@@ -126,22 +125,28 @@ template <class R> consteval bool checkMemoryResource() {
         static_assert(sound, "This type is not a memory resource: specialise MemoryResourceTraits for it");
     } else if constexpr (!HasMemoryResourceTraits<R>) {
         static_assert(sound, "A trait is missing: derive the specialisation from DefaultMemoryResourceTraits");
-    } else if constexpr (T::is_cpu_resource + T::is_cuda_resource + T::is_metal_resource + T::is_opencl_resource + T::is_vulkan_resource > 1) {
+    } else if constexpr (T::is_cpu_resource + T::is_cuda_resource + T::is_metal_resource + T::is_opencl_resource +
+                             T::is_vulkan_resource >
+                         1) {
         static_assert(sound, "Contradictory traits: more than one is_..._resource is set");
     } else if constexpr (!T::host_accessible && !T::device_accessible) {
         static_assert(sound, "Contradictory traits: neither host_accessible nor device_accessible is set");
     } else if constexpr (!T::host_accessible && (T::is_cpu_resource || T::is_page_locked)) {
         static_assert(sound, "Contradictory traits: CPU and page-locked memory must be host_accessible");
-    } else if constexpr ((T::supports_unified_memory || T::supports_zero_copy) && !(T::host_accessible && T::device_accessible)) {
-        static_assert(sound, "Contradictory traits: unified and zero-copy memory must be host_accessible and device_accessible");
-    } else if constexpr (!T::device_accessible && (T::is_cuda_resource || T::supports_peer_access || T::requires_context_binding)) {
+    } else if constexpr ((T::supports_unified_memory || T::supports_zero_copy) &&
+                         !(T::host_accessible && T::device_accessible)) {
+        static_assert(
+            sound, "Contradictory traits: unified and zero-copy memory must be host_accessible and device_accessible");
+    } else if constexpr (!T::device_accessible &&
+                         (T::is_cuda_resource || T::supports_peer_access || T::requires_context_binding)) {
         static_assert(sound, "Contradictory traits: CUDA, peer and context-bound memory must be device_accessible");
     } else if constexpr (T::device_accessible && T::supports_async_operations && !T::requires_host_synchronization) {
         static_assert(sound, "Contradictory traits: asynchronous device work needs requires_host_synchronization");
     } else if constexpr ((T::supports_prefetching || T::supports_memory_advise) && !T::supports_unified_memory) {
         static_assert(sound, "Contradictory traits: prefetching and advice need supports_unified_memory");
     } else if constexpr (!std::has_single_bit(std::size_t{T::preferred_alignment}) || T::warp_size == 0) {
-        static_assert(sound, "Contradictory traits: preferred_alignment must be a power of two, and warp_size at least 1");
+        static_assert(sound,
+                      "Contradictory traits: preferred_alignment must be a power of two, and warp_size at least 1");
     }
     return true;
 }

@@ -1,0 +1,3 @@
+import Compute;
+
+#include "Main.inc"

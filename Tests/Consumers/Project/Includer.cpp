@@ -1,0 +1,3 @@
+#include <Mila/Compute/Compute.hpp>
+
+#include "Main.inc"

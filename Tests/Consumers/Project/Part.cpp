@@ -1,0 +1,3 @@
+#include <Mila/Compute/Resources/CpuMemoryResource.hpp>
+
+void* allocateInPart() { return Mila::Dnn::Compute::CpuMemoryResource().allocate(7); }
