@@ -30,7 +30,8 @@ target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-znodelete>")
 if(MilaCompute_HAS_CUDA)
   target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   # Intercepts.cpp says why.
-  set(wraps --undefined=__wrap_cudaDeviceReset --wrap=cudaDeviceReset --wrap=cuDevicePrimaryCtxReset_v2)
+  set(wraps --undefined=__wrap_cudaDeviceReset --wrap=cudaDeviceReset --wrap=cuDevicePrimaryCtxReset_v2
+            --wrap=cudaStreamDestroy --wrap=cuStreamDestroy_v2)
   foreach(call cudaStreamBeginCapture cudaStreamBeginCaptureToGraph cudaStreamEndCapture
                cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture)
     list(APPEND wraps --wrap=${call} --wrap=${call}_ptsz)

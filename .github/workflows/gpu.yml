@@ -3,7 +3,7 @@ name: GPU
 on: workflow_dispatch
 jobs:
   gpu:
-    runs-on: [self-hosted, linux, gpu]
+    runs-on: [self-hosted, linux]
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4

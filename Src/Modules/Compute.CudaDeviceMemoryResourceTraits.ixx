@@ -14,6 +14,7 @@ using Compute::CudaError;
 using Compute::CudaManagedMemoryResource;
 using Compute::CudaPinnedMemoryResource;
 using Compute::CudaResource;
+using Compute::currentDevice;
 using Compute::Event;
 using Compute::Stream;
 } // namespace Mila::Dnn::Compute

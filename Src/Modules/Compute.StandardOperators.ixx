@@ -1,4 +1,4 @@
-// The library's templates are instantiated in the importer, and GCC looks their operators up there.
+// The library's templates are instantiated in the importer, and their operators are looked up there.
 // With these, an importer needs no standard header that its own code does not.
 module;
 #include <array>
@@ -13,7 +13,7 @@ module;
 
 export module Compute.StandardOperators;
 
-#if defined(__GLIBCXX__) && !defined(__clang__)
+#ifdef __GLIBCXX__
 export using ::operator new;
 
 export namespace std {

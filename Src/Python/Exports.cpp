@@ -39,6 +39,12 @@ const char* milaFree(int device, void* block, CUstream_st* stream) {
     return reporting([=] { CudaDeviceMemoryResource(device).deallocateAsync(block, unknownSize, stream); });
 }
 
+/// Sets `notice` if it is null, and else ends that one.
+const char* milaToggleCapture(std::shared_ptr<void>** notice) {
+    return reporting(
+        [=] { delete std::exchange(*notice, *notice == nullptr ? new auto(announceCapture()) : nullptr); });
+}
+
 const char* milaTrim(int device) {
     return reporting([=] { CudaDeviceMemoryResource(device).trim(); });
 }

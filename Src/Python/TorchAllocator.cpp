@@ -25,6 +25,11 @@ constexpr const char* graphAdvice = "use torch.cuda.graph, or a torch.compile mo
     C10_THROW_ERROR(NotImplementedError, c10::str("MilaCompute's allocator does not support ", feature, ": ", advice));
 }
 
+struct GraphPool {
+    int graphs = 0;
+    std::shared_ptr<void> notice; ///< While one of them is captured.
+};
+
 struct Device {
     explicit Device(int ordinal) : resource(ordinal) {}
 
@@ -98,7 +103,7 @@ public:
     void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream user) override {
         if (pointer.get() != nullptr && pointer.get_deleter() == &release) {
             onStream(user, [&](const StreamRef& stream) {
-                at(pointer.device().index()).resource.recordUse(pointer.get(), stream);
+                at(pointer.device().index()).resource.delayFree(pointer.get(), stream);
             });
         }
     }
@@ -114,15 +119,19 @@ public:
     void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool,
                              std::function<bool(cudaStream_t)> /*filter*/) override {
         const std::scoped_lock lock(mutex_);
-        captures_[pool] = announceCapture();
+        graphPools_[pool] = {graphPools_[pool].graphs + 1, announceCapture()};
     }
 
     void endAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool) override {
         const std::scoped_lock lock(mutex_);
-        captures_.erase(pool);
+        graphPools_[pool].notice.reset();
     }
 
-    void releasePool(DeviceIndex device, MempoolId_t pool) override { endAllocateToPool(device, pool); }
+    void releasePool(DeviceIndex /*device*/, MempoolId_t pool) override {
+        if (const std::scoped_lock lock(mutex_); --graphPools_[pool].graphs <= 0) {
+            graphPools_.erase(pool);
+        }
+    }
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
         TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "a memory fraction must be from 0 to 1, not ", fraction);
@@ -272,7 +281,7 @@ private:
     Torch::CUDAAllocator* native_ = Torch::get();
     std::deque<Device> devices_;
     std::mutex mutex_;
-    std::map<MempoolId_t, std::shared_ptr<void>> captures_;
+    std::map<MempoolId_t, GraphPool> graphPools_;
     std::vector<Torch::OutOfMemoryObserver> observers_;
 };
 

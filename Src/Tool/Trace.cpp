@@ -12,8 +12,8 @@ std::uint16_t TraceBuilder::numberOf(std::string_view stream) {
     if (const auto known = streams_.find(stream); known != streams_.end()) {
         return known->second;
     }
-    if (streams_.size() == Trace::mostNames) {
-        lines_->fail(fmt::format("a trace may have {} streams at most", Trace::mostNames));
+    if (streams_.size() == Trace::mostStreams) {
+        lines_->fail(fmt::format("a trace may have {} streams at most", Trace::mostStreams));
     }
     trace.streams.emplace_back(stream);
     return streams_.emplace(stream, streams_.size()).first->second;

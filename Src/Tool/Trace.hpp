@@ -13,7 +13,8 @@ namespace Mila::Tool {
 struct Trace {
     static constexpr std::uintmax_t mostFileBytes = std::uintmax_t{2} << 30;
     static constexpr std::uint64_t largestBlock = std::uint64_t{1} << 47;
-    static constexpr std::size_t mostNames = 65535; ///< Of streams, of memories and of budgets.
+    static constexpr std::size_t mostNames = 65535; ///< Of memories and of budgets.
+    static constexpr std::size_t mostStreams = 4096;
 
     struct Event {
         std::uint64_t bytes;

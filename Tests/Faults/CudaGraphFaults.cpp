@@ -105,6 +105,26 @@ TEST_F(GraphFaults, Scenario07_WhatAGraphCannotHoldIsRefusedClearly) {
     });
 }
 
+TEST_F(GraphFaults, Scenario07_AnAnnouncementIsRefusedLikeACapture) {
+    Bytes buffer(1);
+    const auto notice = announceCapture();
+    EXPECT_THAT([&] { fill(buffer, {}); }, ThrowsMessage<std::logic_error>(HasSubstr("open capture")));
+}
+
+TEST_F(GraphFaults, Scenario22_ACaptureGetsWhatWasFreedBeforeIt) {
+    const RawStream raw;
+    Device().setLimit(bytes);
+    for (const StreamRef& warmUp : {StreamRef(), StreamRef(raw)}) {
+        for (int step = 0; step < 300; ++step) {
+            Device().deallocateAsync(Device().allocateAsync(bytes, warmUp), bytes, warmUp);
+        }
+        const Stream stream;
+        Graph(stream.get(), [&] { useBlock(Device(), stream, stream.get()); }).launch(stream.get());
+        EXPECT_EQ(Gpu::wrongWords(), 0U);
+        Device().trim();
+    }
+}
+
 TEST_F(GraphFaults, Scenario08_AGraphsMemoryStaysItsOwn) {
     const auto expectKept = [](const CudaResource& resource, const StreamRef& stream, const StreamRef& order) {
         useBlock(resource, order, stream.get()); // The fast path is warm.
@@ -135,14 +155,17 @@ TEST_F(GraphFaults, Scenario08_SoDoesABlockThatCrossesTheCapturesEdge) {
     Bytes fromBefore(bytes, {}, stream);
     Bytes filled(bytes, {}, stream);
     Bytes untilAfter;
+    Bytes unordered;
     const Graph graph(stream.get(), [&] {
         untilAfter = Bytes(bytes, {}, stream);
         Gpu::write(fromBefore.data(), bytes, 7, stream.get());
         Gpu::write(untilAfter.data(), bytes, 7, stream.get());
         fill(filled, {}, stream);
+        Gpu::write((unordered = Bytes(bytes)).data(), bytes, 7, stream.get());
         fromBefore = {};
     });
     untilAfter = {};
+    unordered = {};
     filled = {};
     expectOwnMemory(graph, Device(), stream);
 }

@@ -58,6 +58,27 @@ TEST_F(DeviceFaults, Scenario11_AnotherDevicesMemoryLeavesTheCurrentDeviceAlone)
     EXPECT_EQ(current, 0);
 }
 
+TEST_F(DeviceFaults, Scenario11_WhereNoDeviceIsNamedItIsTheStreamsOrTheCurrentOne) {
+    EXPECT_EQ(machine().deviceOf(Bytes(1, {}, Stream(1)).data()), 1);
+    EXPECT_CUDA(cudaSetDevice(1));
+    EXPECT_EQ(machine().deviceOf(Bytes(1).data()), 1);
+    EXPECT_EQ(Stream().device(), 1);
+    EXPECT_CUDA(cudaSetDevice(0));
+}
+
+TEST_F(MachineFaults, Scenario17_AResetOrAStreamsEndAlsoEndsItsCapture) {
+    for (const bool reset : {true, false}) {
+        inFreshProcess([=] {
+            cudaStream_t stream = nullptr;
+            EXPECT_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+            EXPECT_CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+            EXPECT_CUDA(reset ? cudaDeviceReset() : cudaStreamDestroy(stream));
+            useAllMemories();
+            EXPECT_FALSE(Device().pool().diverted());
+        });
+    }
+}
+
 TEST_F(DeviceFaults, Scenario11_ADefaultStreamOfEitherDeviceIsWaitedFor) {
     BusyBlock busy(Device(1).allocateAsync(BusyBlock::bytes, cudaStream_t{}), nullptr);
     Device(1).deallocateAsync(busy.pointer, BusyBlock::bytes, cudaStream_t{});

@@ -83,18 +83,63 @@ TEST_F(StreamFaults, Scenario02_TheLibrarysCallsMarkABuffersOtherStreams) {
     EXPECT_TRUE(gate.open());
 }
 
-TEST_F(StreamFaults, Scenario02_TheLibrarysCallsWaitForABlocksEarlierLife) {
+TEST_F(StreamFaults, Scenario02_AnotherStreamWaitsForABlocksEarlierLife) {
+    for (const bool ownKernel : {false, true}) {
+        const Stream own;
+        const Stream other;
+        BusyBlock busy(Device().allocateAsync(bytes, own), own.get());
+        Device().deallocateAsync(busy.pointer, bytes, own);
+        Bytes reused(bytes, {}, own);
+        ASSERT_EQ(reused.data(), busy.pointer);
+        ownKernel ? (reused.recordUse(other), Gpu::write(reused.data(), bytes, 2, other.get()))
+                  : fill(reused, {}, other);
+        Event written;
+        written.record(other);
+        EXPECT_FALSE(written.ready() || written.ready());
+        EXPECT_TRUE(busy.gate.open());
+    }
+}
+
+TEST_F(StreamFaults, Scenario02_ARawStreamCountsAfterManyOthersHaveComeAndGone) {
     const Stream own;
-    const Stream other;
-    BusyBlock busy(Device().allocateAsync(bytes, own), own.get());
-    Device().deallocateAsync(busy.pointer, bytes, own);
-    Bytes reused(bytes, {}, own);
-    ASSERT_EQ(reused.data(), busy.pointer);
-    fill(reused, {}, other);
-    Event filled;
-    filled.record(other);
-    EXPECT_FALSE(filled.ready() || filled.ready());
+    const RawStream main;
+    void* block = Device().allocateAsync(bytes, own);
+    Device().recordUse(block, main);
+    for (int round = 0; round < 140; ++round) {
+        const RawStream passing;
+        Device().deallocateAsync(Device().allocateAsync(1, passing), 1, passing);
+    }
+    Device().trim();
+    BusyBlock busy(block, main.get());
+    Device().deallocateAsync(block, bytes, own);
+    scribble(Device(), own);
     EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(StreamFaults, Scenario04_ABlocksStreamCountsAfterItsAdoptionHasEnded) {
+    const RawStream raw;
+    void* block = Device().allocateAsync(bytes, Stream::adopt(raw));
+    const Stream heir;
+    Device().deallocateAsync(Device().allocateAsync(1, heir), 1, heir);
+    BusyBlock busy(block, raw.get());
+    Device().deallocateAsync(block, bytes, heir);
+    scribble(Device(), heir);
+    EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(StreamFaults, Scenario04_AFreeThatOutlastsItsStreamIsStillReclaimed) {
+    const Stream other;
+    {
+        const Stream own;
+        for (int round = 0; round < 20; ++round, Device().trim()) {
+            static_cast<void>(Bytes(1, {}, own));
+        }
+        Device().deallocateAsync(Device().allocateAsync(bytes, own), bytes, other);
+    }
+    const Stream heir;
+    static_cast<void>(Bytes(1, {}, heir));
+    Device().trim();
+    EXPECT_EQ(Device().statistics().heldBytes, 0U);
 }
 
 TEST_F(StreamFaults, Scenario02_OneCallMarksAUsersOwnKernels) {

@@ -115,6 +115,21 @@ def test_cupy_gets_what_pytorch_has_freed(torch, cupy):
         cupy.empty(1 << 44, cupy.uint8)
 
 
+def test_a_cupy_graph_keeps_its_memory(cupy):
+    mila_compute.use_in_cupy()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source = cupy.ones(MEBI)
+        result = (source + 1) * 3
+        with mila_compute.capturing():
+            stream.begin_capture()
+            result = (source + 1) * 3
+            graph = stream.end_capture()
+        mila_compute.trim()
+        other = cupy.zeros(MEBI)
+        graph.launch()
+        assert (result.min(), other.max()) == (6, 0)
+
+
 def test_nccl_and_ddp_accept_pooled_and_stitched_memory():
     job = Path(__file__).with_name("distributed_job.py")
     launch = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2", job]

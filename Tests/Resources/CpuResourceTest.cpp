@@ -43,6 +43,14 @@ TEST(Budget, ChargesAGrowingBufferAsItGrows) {
     EXPECT_EQ(cache.statistics().liveBytes, 5 * mebi);
 }
 
+TEST(Budget, IsNotRefundedForAWrongFree) {
+    Budget budget("small", 1000, CpuMemoryResource());
+    void* block = budget.allocate(800);
+    budget.deallocate(block, 800);
+    budget.deallocate(block, 800);
+    EXPECT_EQ(budget.statistics().liveBytes, 0U);
+}
+
 TEST(Budget, IsRefundedWhenTheResourceRefuses) {
     const DryRunMemoryResource resource;
     resource.setLimit(2 * mebi);

@@ -171,6 +171,11 @@ TYPED_TEST_P(EveryResource, GrowsABufferInPlace) {
     }
     EXPECT_THROW(cache.resize(65), std::length_error);
     EXPECT_EQ(cache.rows(), 21U);
+    R().resetPeaks();
+    for (int request = 0; request < 30; ++request) {
+        GrowingBuffer<std::uint8_t, R>(32 * mebi).resize(32 * mebi);
+    }
+    EXPECT_LT(R().statistics().peakHeldBytes, 320 * mebi);
 }
 
 REGISTER_TYPED_TEST_SUITE_P(EveryResource, KeepsContentsThroughRandomCalls, AlignsAsItsTraitsOrTheCallerAsk,

@@ -126,7 +126,7 @@ void addContextFunctions(Driver& cu) {
         return simply([=] { thisThread().contexts.push_back(&deviceOf(context)); });
     };
     cu.CtxPopCurrent = [](CUcontext* /*out*/) { return simply([] { thisThread().contexts.pop_back(); }); };
-    cu.CtxGetDevice = [](CUdevice* out) { return call([=] { return *out = current().ordinal, CUDA_SUCCESS; }); };
+    cu.CtxGetDevice = [](CUdevice* out) { return simply([=] { *out = thisThread().contexts.back()->ordinal; }); };
     cu.CtxGetId = [](CUcontext context, unsigned long long* out) {
         return reliably(
             [=] { return (*out = deviceOf(context).contextId) != 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED; });

@@ -39,7 +39,7 @@ TEST_F(CudaTensor, ManagedMemoryTakesPrefetchAndAdvice) {
     const auto hints = [] { return Gpu::simulation() != nullptr ? Gpu::simulation()->hints.load() : 0; };
     const auto before = hints();
     const auto buffer = bufferOf<Managed>(counting(mebi), Shape(mebi), stream);
-    advise(buffer, Advice::readMostly);
+    advise(buffer, Advice::readMostly, 0);
     prefetch(buffer, 0, stream);
     prefetch(buffer, onHost, stream);
     prefetch(TensorBuffer<int, Pinned>(4), 0, stream);

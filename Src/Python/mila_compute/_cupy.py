@@ -25,7 +25,7 @@ def _allocate(size: int) -> cupy.cuda.MemoryPointer:
     if block.value is None:
         raise cupy.cuda.memory.OutOfMemoryError(size, statistics(device).live)
     owner = _Block()
-    weakref.finalize(owner, _free, device, block, stream).atexit = False
+    weakref.finalize(owner, _free, device, block, stream)
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.value, size, owner, device), 0)
 
 

@@ -2,6 +2,8 @@
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
 
+#include <algorithm>
+
 namespace Mila::Dnn::Compute::Detail {
 
 class Captures::GraphTimeline final : public Timeline {
@@ -19,11 +21,37 @@ Captures::StreamKey Captures::keyOf(CUstream stream) noexcept {
     return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
 }
 
-void Captures::begin(CUstream stream, const std::function<bool()>& begin) {
+void Captures::await(const Fence& fence) {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::chrono::seconds patience{10};
+    const auto start = Clock::now();
+    for (auto progress = fence.poll(); progress != Timeline::Progress::reached; progress = fence.poll()) {
+        if (progress == Timeline::Progress::blocked) {
+            const std::scoped_lock lock(mutex_);
+            const auto thread = std::this_thread::get_id();
+            if (Clock::now() > start + patience || announcers_.contains(thread) ||
+                std::ranges::any_of(open_, [thread](const auto& entry) { return entry.second.thread == thread; })) {
+                throw std::logic_error(
+                    "this call would have to wait for all streams, which an open capture forbids: pass a stream, and a buffer made on a Stream");
+            }
+        }
+        std::this_thread::yield();
+    }
+}
+
+void Captures::afterReset() noexcept {
+    const std::scoped_lock lock(mutex_);
+    const auto gone = static_cast<int>(std::erase_if(
+        open_, [](const auto& entry) { return entry.second.context != nullptr && !entry.second.context->alive(); }));
+    count_ -= gone;
+    processWide<Diversions>().count -= gone;
+}
+
+void Captures::begin(CUstream stream, const Context* context, const std::function<bool()>& begin) {
     const std::unique_lock gate(gate_);
     if (begin()) {
         const std::scoped_lock lock(mutex_);
-        if (open_.insert_or_assign(keyOf(stream), std::this_thread::get_id()).second) {
+        if (open_.insert_or_assign(keyOf(stream), Open{std::this_thread::get_id(), context}).second) {
             ++count_;
             ++processWide<Diversions>().count;
         }
@@ -40,9 +68,13 @@ void Captures::end(CUstream stream) noexcept {
 
 std::shared_ptr<void> Captures::announce() {
     const std::unique_lock gate(gate_);
+    const std::scoped_lock lock(mutex_);
+    const auto entry = announcers_.insert(std::this_thread::get_id());
     ++announced_;
     ++processWide<Diversions>().count;
-    return {nullptr, [this](void* /*nothing*/) {
+    return {nullptr, [this, entry](void* /*nothing*/) {
+                const std::scoped_lock relock(mutex_);
+                announcers_.erase(entry);
                 --announced_;
                 --processWide<Diversions>().count;
             }};
@@ -104,8 +136,8 @@ std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
     std::vector<CUstream> streams;
     if (anyOpen()) {
         const std::scoped_lock lock(mutex_);
-        for (const auto& [key, thread] : open_) {
-            if (thread == std::this_thread::get_id()) {
+        for (const auto& [key, open] : open_) {
+            if (open.thread == std::this_thread::get_id()) {
                 streams.push_back(key.first);
             }
         }

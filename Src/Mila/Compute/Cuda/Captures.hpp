@@ -5,6 +5,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <shared_mutex>
 #include <thread>
 #include <vector>
@@ -26,11 +27,17 @@ public:
     /// Whether any capture is known to be open. Call it under `holdOff`.
     [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0 || anyAnnounced(); }
 
+    /// Waits on the host. Throws `std::logic_error` if a capture stands in the way and does not end.
+    void await(const Fence& fence);
+
     /// Runs `begin`, which returns whether it began a capture on `stream`.
-    void begin(CUstream stream, const std::function<bool()>& begin);
+    void begin(CUstream stream, const Context* context, const std::function<bool()>& begin);
 
     /// Notes that `stream` is not capturing any more.
     void end(CUstream stream) noexcept;
+
+    /// Forgets the captures that a reset has ended.
+    void afterReset() noexcept;
 
     /// Notes that a capture may begin unseen, on any stream, while the result lives.
     [[nodiscard]] std::shared_ptr<void> announce();
@@ -54,6 +61,11 @@ private:
     /// A handle, and the thread if the handle means another stream in each.
     using StreamKey = std::pair<CUstream, std::thread::id>;
 
+    struct Open {
+        std::thread::id thread;
+        const Context* context;
+    };
+
     struct Graph {
         cuuint64_t id;
         std::map<StreamKey, std::shared_ptr<GraphTimeline>> streams;
@@ -67,7 +79,8 @@ private:
     std::atomic<int> count_{0};
     std::atomic<int> announced_{0};
     std::mutex mutex_;
-    std::map<StreamKey, std::thread::id> open_;
+    std::map<StreamKey, Open> open_;
+    std::multiset<std::thread::id> announcers_;
     std::map<cuuint64_t, Graph*> graphs_;
 };
 

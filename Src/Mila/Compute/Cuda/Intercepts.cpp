@@ -1,6 +1,7 @@
 // The fast path makes no CUDA call, so it cannot see a capture begin or a device being reset. The
 // linker (--wrap, which Mila::Compute passes on) sends the program's calls through these functions.
 // In a program that is linked without that, the fast path stays off.
+#include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
@@ -11,9 +12,14 @@ namespace {
 template <class... Arguments>
 int beginCapture(int (*real)(CUstream, Arguments...), CUstream nullMeans, CUstream stream, Arguments... arguments) {
     CUstream meant = stream != nullptr ? stream : nullMeans;
-    StreamTimeline::beforeCapture(meant);
+    const Context* context = nullptr;
+    try {
+        StreamTimeline::beforeCapture(meant);
+        context = isDefaultStream(meant) ? &Context::primary(currentDevice()) : &Context::of(meant);
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): CUDA's own call reports what is wrong.
+    }
     int result = CUDA_SUCCESS;
-    processWide<Captures>().begin(meant, [&] {
+    processWide<Captures>().begin(meant, context, [&] {
         result = real(stream, arguments...);
         return result == CUDA_SUCCESS;
     });
@@ -29,8 +35,16 @@ int endCapture(int (*real)(CUstream, CUgraph*), CUstream nullMeans, CUstream str
     return result;
 }
 
+int destroyStream(int (*real)(CUstream), CUstream stream) {
+    if (auto& captures = processWide<Captures>(); captures.anyOpen()) {
+        captures.end(stream);
+    }
+    return real(stream);
+}
+
 int afterReset(int result) {
     if (result == CUDA_SUCCESS) {
+        processWide<Captures>().afterReset();
         StreamTimeline::afterReset();
         Context::afterReset();
     }
@@ -58,6 +72,11 @@ MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture_ptsz, cudaStreamBeginCaptureToG
 MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2, cuStreamBeginCaptureToGraph, cuStreamEndCapture, CU_STREAM_LEGACY)
 MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz,
                           CU_STREAM_PER_THREAD)
+
+[[gnu::weak]] int __real_cudaStreamDestroy(CUstream);
+int __wrap_cudaStreamDestroy(CUstream stream) { return destroyStream(__real_cudaStreamDestroy, stream); }
+[[gnu::weak]] int __real_cuStreamDestroy_v2(CUstream);
+int __wrap_cuStreamDestroy_v2(CUstream stream) { return destroyStream(__real_cuStreamDestroy_v2, stream); }
 
 [[gnu::weak]] int __real_cudaDeviceReset();
 int __wrap_cudaDeviceReset() { return afterReset(__real_cudaDeviceReset()); }

@@ -35,16 +35,7 @@ void Detail::synchronize(const StreamRef& stream, int device) {
         return;
     }
     AllWork& all = AllWork::instance();
-    for (const auto ticket = all.now();; std::this_thread::yield()) {
-        const auto progress = all.poll(ticket);
-        if (progress == Timeline::Progress::reached) {
-            return;
-        }
-        if (progress == Timeline::Progress::blocked && !processWide<Captures>().begunByThisThread().empty()) {
-            throw std::logic_error(
-                "a call without a stream would have to wait for the device, which this thread's capture forbids: pass a stream");
-        }
-    }
+    processWide<Captures>().await({all.shared_from_this(), all.now()});
 }
 
 void Detail::awaitAllWork() noexcept {
@@ -63,6 +54,19 @@ void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int d
 
 std::shared_ptr<void> Detail::bindDevice(int device) {
     return std::make_shared<ContextScope>(Context::primary(device));
+}
+
+int currentDevice() {
+    CUdevice device = 0;
+    if (Context::current() != nullptr) {
+        driver().CtxGetDevice(&device); // After a reset it may have no answer.
+    }
+    return device;
+}
+
+int Detail::deviceOfStream(const StreamRef& stream) {
+    return stream.timeline() != nullptr ? static_cast<const StreamTimeline*>(stream.timeline())->context().device
+                                        : currentDevice();
 }
 
 std::shared_ptr<void> announceCapture() {

@@ -15,6 +15,9 @@ struct Context;
 /// Waits for the stream's work, or for all work if it names none or a stream that is gone.
 void synchronize(const StreamRef& stream, int device);
 
+/// The device of a `Stream`, and for any other the current one.
+int deviceOfStream(const StreamRef& stream);
+
 /// For destructors: waits for all work, if that can be done.
 void awaitAllWork() noexcept;
 
@@ -26,15 +29,18 @@ void orderStreams(const StreamRef& first, const StreamRef& second, int device);
 
 } // namespace Detail
 
-/// Keep the result for as long as code that does not link `Mila::Compute` may capture, since the pools
-/// cannot see such a capture begin.
+/// This thread's current device, which is the default wherever an ordinal may be given. It makes no context.
+int currentDevice();
+
+/// Keep the result over a capture by code that does not link `Mila::Compute`, since the pools cannot see
+/// that begin. Keep it no longer: meanwhile, memory cannot change streams.
 [[nodiscard]] std::shared_ptr<void> announceCapture();
 
 /// An owning CUDA event.
 class Event {
 public:
     /// Timing makes an event slower, so only one that is `timed` can give `millisecondsSince`.
-    explicit Event(int device = 0, bool timed = false);
+    explicit Event(int device = currentDevice(), bool timed = false);
     Event(Event&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)), context_(other.context_) {}
 
     Event& operator=(Event other) noexcept {
@@ -63,11 +69,11 @@ private:
 class Stream {
 public:
     /// A new non-blocking stream.
-    explicit Stream(int device = 0, int priority = 0);
+    explicit Stream(int device = currentDevice(), int priority = 0);
 
     /// Brings a raw handle onto the fast path, without owning it. The handle must outlive the result.
     /// `device` says whose default stream is meant; any other handle knows its device.
-    static Stream adopt(const StreamRef& handle, int device = 0);
+    static Stream adopt(const StreamRef& handle, int device = currentDevice());
 
     Stream(Stream&& other) noexcept
         : ref_(std::exchange(other.ref_, {})), context_(other.context_), owned_(std::exchange(other.owned_, false)) {}

@@ -113,9 +113,9 @@ void StreamTimeline::detach() noexcept {
     streams.attached.erase(std::find_if(first, last, [this](const auto& entry) { return entry.second.get() == this; }));
 }
 
-void StreamTimeline::beforeCapture(CUstream handle) noexcept {
+void StreamTimeline::beforeCapture(CUstream handle) {
     auto& streams = processWide<Streams>();
-    std::vector<std::shared_ptr<StreamTimeline>> timelines;
+    std::vector<std::shared_ptr<Timeline>> timelines;
     {
         const std::shared_lock lock(streams.mutex);
         for (const auto& [known, timeline] : streams.attached) {
@@ -123,13 +123,13 @@ void StreamTimeline::beforeCapture(CUstream handle) noexcept {
                 timelines.push_back(timeline);
             }
         }
-    }
-    for (const auto& timeline : timelines) {
-        const auto noNewCapture = processWide<Captures>().holdOff();
-        if (const std::scoped_lock lock(timeline->mutex_);
-            timeline->handle_ != nullptr && timeline->context().alive()) {
-            timeline->record(timeline->handle_, timeline->cut());
+        for (const auto& [id, timeline] : streams.raw) {
+            timelines.push_back(timeline);
         }
+    }
+    timelines.push_back(AllWork::instance().shared_from_this());
+    for (const auto& timeline : timelines) {
+        timeline->poll(timeline->now());
     }
 }
 
@@ -146,10 +146,11 @@ void StreamTimeline::afterReset() noexcept {
 }
 
 void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& context) {
-    if (earlier.poll() != Progress::pending) {
+    auto* stream = dynamic_cast<StreamTimeline*>(earlier.timeline.get());
+    if (stream == nullptr || earlier.passed()) { // A graph's work is ordered by its launches.
         return;
     }
-    if (auto* stream = dynamic_cast<StreamTimeline*>(earlier.timeline.get())) {
+    {
         const std::scoped_lock lock(stream->mutex_);
         const ContextScope scope(Context::current() != nullptr ? Context::current() : context.handle);
         if (CUevent event = stream->fences_.eventFor(earlier.ticket); event != nullptr && !capturing(later)) {
@@ -157,13 +158,11 @@ void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& 
             return;
         }
     }
-    while (earlier.poll() == Progress::pending) {
-        std::this_thread::yield();
-    }
+    processWide<Captures>().await(earlier);
 }
 
 void StreamTimeline::fence(CUstream handle) noexcept {
-    if (fencesWanted_.load(std::memory_order_relaxed) > 0) {
+    if (fencesWanted_.load(std::memory_order_relaxed) > 0 || processWide<Captures>().anyOpen()) {
         const std::scoped_lock lock(mutex_);
         --fencesWanted_;
         record(handle, cut());
@@ -210,10 +209,13 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
 Timeline::Progress StreamTimeline::awaitAllWork(Ticket ticket) {
     AllWork& all = AllWork::instance();
     std::unique_lock lock(mutex_);
-    if (!standIn_) {
-        standIn_ = std::pair{closed() ? lastTicket : cut(), all.now()};
+    if (standIn_ && all.reached(standIn_->second)) {
+        advance(std::exchange(standIn_, std::nullopt)->first);
     }
-    const auto standIn = *standIn_;
+    if (reached(ticket)) {
+        return Progress::reached;
+    }
+    const auto standIn = standIn_ ? *standIn_ : standIn_.emplace(closed() ? lastTicket : cut(), all.now());
     lock.unlock();
     if (const Progress progress = all.poll(standIn.second); progress != Progress::reached) {
         return progress;

@@ -31,8 +31,9 @@ public:
     /// A timeline that keeps the handle, which must stay valid until `detach`.
     static std::shared_ptr<StreamTimeline> attach(CUstream handle, const Context& context);
 
-    /// Fences the stream's timeline, or for null all that have a handle, so that free memory can serve a capture.
-    static void beforeCapture(CUstream handle) noexcept;
+    /// Records the fences that a capture on this stream, or for null on any, will rule out. Memory that is
+    /// free now can then serve it.
+    static void beforeCapture(CUstream handle);
 
     /// Makes the work that is queued on `later` from now on wait for the fence.
     static void order(const Fence& earlier, CUstream later, const Context& context);

@@ -13,7 +13,7 @@ class CublasWorkspace {
 public:
     /// The default size is what cuBLAS recommends from Hopper on.
     CublasWorkspace(cublasHandle_t handle, const StreamRef& stream,
-                    const CudaDeviceMemoryResource& resource = CudaDeviceMemoryResource(),
+                    const ResourceRef<CudaDeviceMemoryResource>& resource = {},
                     std::size_t bytes = 32 * Detail::mebibyte)
         : handle_(handle), stream_(stream.get()), memory_(bytes, resource, stream) {
         check(cublasSetStream(handle, stream_));

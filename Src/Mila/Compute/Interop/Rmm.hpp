@@ -9,7 +9,7 @@
 namespace Mila::Dnn::Compute {
 
 /// Makes the device's pool RMM's current resource for that device, and returns the earlier one.
-inline auto useInRmm(int device = 0) {
+inline auto useInRmm(int device = currentDevice()) {
     return rmm::mr::set_per_device_resource(rmm::cuda_device_id(device),
                                             CcclResource(CudaDeviceMemoryResource(device)));
 }

@@ -62,7 +62,7 @@ template <class R> struct ThrustTemporaries {
 /// Runs an algorithm on the stream with temporary storage from the resource: `thrust::sort(thrustPolicy(stream), ...)`.
 template <IsDeviceMemoryResource R = CudaDeviceMemoryResource>
 auto thrustPolicy(const StreamRef& stream, std::type_identity_t<ResourceRef<R>> resource = {}) {
-    return thrust::cuda::par(Detail::ThrustTemporaries<R>(std::move(resource), stream)).on(stream.get());
+    return thrust::cuda::par(Detail::ThrustTemporaries<R>(resource.on(stream), stream)).on(stream.get());
 }
 
 } // namespace Mila::Dnn::Compute

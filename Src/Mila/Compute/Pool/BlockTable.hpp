@@ -34,8 +34,8 @@ public:
     }
 
     template <class Visitor> void forEach(Visitor visit) const {
-        for (const Block* first : buckets_) {
-            for (const Block* block = first; block != nullptr; block = block->next) {
+        for (Block* first : buckets_) {
+            for (Block* block = first; block != nullptr; block = block->next) {
                 visit(*block);
             }
         }

@@ -58,7 +58,7 @@ public:
 
     /// Makes a block free, now that it waits for no other timeline.
     void release(Block* block) noexcept {
-        lastFree = std::max(lastFree, block->freedAt);
+        lastFree = std::max(lastFree, std::min(block->freedAt, timeline->now())); // It may be an earlier timeline's.
         arena.give(block);
     }
 
@@ -68,6 +68,15 @@ public:
         deferred.await(block, user, ticket);
         if (block->fences == 0) {
             release(block);
+        }
+    }
+
+    /// Makes a live block's free wait for another timeline too.
+    void share(Block* block, Timeline& user) {
+        auto& users = otherUsers[block];
+        block->shared = true;
+        if (std::ranges::none_of(users, [&user](const auto& known) { return known.get() == &user; })) {
+            users.push_back(user.shared_from_this());
         }
     }
 

@@ -24,7 +24,8 @@ public:
     [[nodiscard]] static Iterator end() noexcept { return Iterator(nullptr); }
 
     /// The timeline's lane. A new timeline takes over the lane of one that has ended, if there is one.
-    Lane& open(const Pool* pool, Timeline& timeline, bool inOrder) {
+    /// The blocks that it inherits are then freed after `everything`.
+    Lane& open(const Pool* pool, Timeline& timeline, bool inOrder, Timeline& everything) {
         if (const std::scoped_lock lock(mutex_); byTimeline_.contains(&timeline)) {
             return *byTimeline_[&timeline];
         }
@@ -37,6 +38,7 @@ public:
             const Lane::Guard guard(lane->lock);
             lane->timeline = timeline.shared_from_this();
             lane->lastFree = 0;
+            lane->arena.live().forEach([&, heir = lane](Block& block) { heir->share(&block, everything); });
             return *(byTimeline_[&timeline] = lane);
         }
         Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);

@@ -37,7 +37,7 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
       capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().count),
       layout_(source->shape().layout), reuse_(settings.reuse), name_(std::move(settings.name)),
       everything_(std::move(settings.everything)), source_(std::move(source)),
-      unordered_(&lanes_.open(this, *everything_, false)), pages_(*source_, [this](Span span) {
+      unordered_(&lanes_.open(this, *everything_, false, *everything_)), pages_(*source_, [this](Span span) {
           const std::scoped_lock lock(lostMutex_);
           return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
       }) {
@@ -109,7 +109,7 @@ Lane& Pool::laneOf(Timeline& timeline) {
     if (Lane* lane = cachedLane(timeline)) {
         return *lane;
     }
-    Lane& lane = lanes_.open(this, timeline, reuse_ == Reuse::inOrder);
+    Lane& lane = lanes_.open(this, timeline, reuse_ == Reuse::inOrder, *everything_);
     if (layout_ != Layout::exact) { // Which must never take the fast path.
         timeline.lanes_[slot_].store(&lane);
         if (timeline.closed()) {
@@ -129,6 +129,9 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
         processWide<Recorder>().freed(pointer, timeline);
         Block* block = home.dismiss(link);
         const auto await = [&](Timeline& user) {
+            if (user.closed()) { // The stream behind it may go on: it was adopted, or captured, or is raw.
+                home.deferred.await(block, *everything_, everything_->now());
+            }
             if (&user != home.timeline.get() || !home.inOrder) {
                 home.deferred.await(block, user, user.now());
             }
@@ -168,12 +171,10 @@ std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
         if (const auto ticket = std::min((*link)->freedAt, home.lastFree); !home.timeline->reached(ticket)) {
             earlierWork = Fence{home.timeline, ticket};
         }
-        auto& users = home.otherUsers[*link];
-        (*link)->shared = true;
-        std::erase_if(users, [](const auto& user) { return user->reached(user->now()); });
-        if (std::ranges::none_of(users, [&](const auto& user) { return user.get() == &timeline; })) {
-            users.push_back(timeline.shared_from_this());
+        if (std::erase_if(home.otherUsers[*link], [](const auto& user) { return user->ended(); }) != 0) {
+            home.share(*link, *everything_);
         }
+        home.share(*link, timeline);
     });
     if (!live) {
         throwNotLive(pointer);

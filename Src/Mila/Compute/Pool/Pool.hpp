@@ -179,6 +179,7 @@ private:
 
     // PoolGrowth.cpp
     void* supplyAndServe(const Request& request, bool underPressure);
+    [[nodiscard]] bool bloated(std::size_t request, std::size_t share) const noexcept;
     void* serveExactly(const Request& request);
     void supply(Lane& lane, std::size_t size, bool underPressure);
     bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
@@ -194,6 +195,7 @@ private:
     void* serveUnderPressure(std::size_t bytes, const std::function<void*()>& attempt);
     bool reclaim(const std::function<bool()>& enough);
     std::vector<Detail::Fence> recall(bool onlyReady);
+    void releaseIdle();
     void releaseUnused();
     void retireStitches(Lane& lane, bool all);
     void unmapRetiredStitches();

@@ -8,6 +8,9 @@ namespace Mila::Dnn::Compute {
 using namespace Detail;
 
 void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
+    if (constexpr std::size_t share = 32; bloated(bytes, share)) { // These blocks take only new pages.
+        releaseIdle();
+    }
     return serveUnderPressure(bytes, [&]() -> void* {
         const Rollback atEnd([this] { unreserveEmptyRanges(); });
         try {

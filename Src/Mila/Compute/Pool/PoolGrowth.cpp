@@ -114,12 +114,9 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
         --lane.threadsInNeed;
         unreserveEmptyRanges();
     });
-    // Segments never merge, so ever-new sizes would pile them up.
-    const std::size_t needed = std::max(lanes_.peakLive(), request.size);
     if (layout_ == Layout::exact ||
-        (layout_ == Layout::segments && pages_.held() > needed + needed / 2 + deferredBytesTolerated)) {
-        recall(true);
-        releaseUnused();
+        (layout_ == Layout::segments && bloated(request.size, 2))) { // Segments never merge.
+        releaseIdle();
     }
     try {
         const std::scoped_lock lock(growthMutex_);
@@ -131,6 +128,11 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     } catch (const std::bad_alloc&) {
         return nullptr;
     }
+}
+
+bool Pool::bloated(std::size_t request, std::size_t share) const noexcept {
+    const std::size_t needed = std::max(lanes_.peakLive(), request);
+    return pages_.held() > needed + needed / share + deferredBytesTolerated;
 }
 
 void* Pool::serveExactly(const Request& request) {

@@ -123,6 +123,11 @@ std::vector<Fence> Pool::recall(bool onlyReady) {
     return outstanding;
 }
 
+void Pool::releaseIdle() {
+    recall(true);
+    releaseUnused();
+}
+
 void Pool::releaseUnused() {
     {
         const std::scoped_lock lock(growthMutex_);

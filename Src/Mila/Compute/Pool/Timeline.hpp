@@ -41,6 +41,9 @@ public:
     /// Whether no more work can be queued.
     [[nodiscard]] bool closed() const noexcept { return closed_.load(); }
 
+    /// Whether it is closed, and its work is known to have ended.
+    [[nodiscard]] bool ended() const noexcept { return closed() && reached(now()); }
+
     void close() noexcept {
         closed_.store(true);
         for (auto& lane : lanes_) {

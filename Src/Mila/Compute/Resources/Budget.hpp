@@ -6,6 +6,8 @@
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
 #include <memory_resource>
+#include <mutex>
+#include <unordered_map>
 
 namespace Mila::Dnn::Compute {
 
@@ -28,23 +30,30 @@ public:
 
     /// Throws `OutOfMemory`, with the budget's name, if the limit would be passed.
     [[nodiscard]] void* allocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        return charge(bytes, 1, [&] { return resource_.allocate(bytes, alignment, stream); });
+        return charge(bytes, [&] { return resource_.allocate(bytes, alignment, stream); });
     }
 
     void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
                          std::size_t alignment = 1) const noexcept {
-        resource_.deallocate(pointer, bytes, alignment, stream);
-        account_->live -= pointer != nullptr ? bytes : 0;
+        {
+            const std::scoped_lock lock(account_->mutex);
+            if (const auto block = account_->blocks.find(pointer);
+                block != account_->blocks.end() && block->second == bytes) {
+                account_->figures.liveBytes -= bytes;
+                account_->blocks.erase(block);
+            }
+        }
+        resource_.deallocate(pointer, bytes, alignment, stream); // Which reports a wrong free.
     }
 
     [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const
         requires requires(R& resource) { resource.canExtend(); }
     {
-        return charge(bytes, 1, [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
+        return charge(bytes, [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
     }
 
     void extend(void* pointer, std::size_t oldBytes, std::size_t bytes) const {
-        charge(bytes - oldBytes, 0, [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
+        charge(bytes - oldBytes, [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
     }
 
     [[nodiscard]] bool canExtend() const noexcept { return resource_.canExtend(); }
@@ -52,37 +61,40 @@ public:
     [[nodiscard]] UseRecorder useRecorder() const noexcept { return resource_.useRecorder(); }
 
     [[nodiscard]] const std::string& name() const noexcept { return account_->name; }
-    [[nodiscard]] BudgetStatistics statistics() const noexcept {
-        return {account_->live, account_->peak, account_->limit, account_->allocations};
+    [[nodiscard]] BudgetStatistics statistics() const {
+        const std::scoped_lock lock(account_->mutex);
+        return account_->figures;
     }
 
 private:
     struct Account {
-        Account(std::string label, std::size_t bytes) : name(std::move(label)), limit(bytes) {}
+        Account(std::string label, std::size_t limit) : name(std::move(label)), figures{0, 0, limit, 0} {}
         const std::string name;
-        const std::size_t limit;
-        std::atomic<std::size_t> live{0};
-        std::atomic<std::size_t> peak{0};
-        std::atomic<std::uint64_t> allocations{0};
+        std::mutex mutex;
+        BudgetStatistics figures;
+        std::unordered_map<const void*, std::size_t> blocks;
     };
 
-    template <class Allocate> void* charge(std::size_t bytes, unsigned blocks, Allocate allocateIt) const {
-        Account& account = *account_;
-        std::size_t before = account.live;
-        do {
-            if (bytes > account.limit - before) {
-                throw OutOfMemory("the budget \"" + account.name + '"',
-                                  {bytes, before, before, account.limit - before, account.limit});
-            }
-        } while (!account.live.compare_exchange_weak(before, before + bytes));
-        Detail::Rollback refund([&] { account.live -= bytes; });
-        const Detail::BudgetLabel label(account.name);
+    template <class Allocate> void* charge(std::size_t bytes, Allocate allocateIt) const {
+        std::unique_lock lock(account_->mutex);
+        auto& [live, peak, limit, allocations] = account_->figures;
+        if (bytes > limit - live) {
+            throw OutOfMemory("the budget \"" + name() + '"', {bytes, live, live, limit - live, limit});
+        }
+        live += bytes;
+        lock.unlock(); // The resource may call a handler that frees.
+        Detail::Rollback refund([this, bytes] {
+            const std::scoped_lock relock(account_->mutex);
+            account_->figures.liveBytes -= bytes;
+        });
+        const Detail::BudgetLabel label(name());
         void* pointer = allocateIt();
         refund.cancel();
-        account.allocations += blocks;
-        for (std::size_t peak = account.peak;
-             peak < before + bytes && !account.peak.compare_exchange_weak(peak, before + bytes);) {
-        }
+        lock.lock();
+        const auto [block, fresh] = account_->blocks.try_emplace(pointer);
+        block->second += bytes;
+        allocations += fresh ? 1 : 0;
+        peak = std::max(peak, live);
         return pointer;
     }
 

@@ -8,7 +8,7 @@ namespace Mila::Dnn::Compute {
 class CudaDeviceMemoryResource final : public CudaResource {
 public:
     /// Throws `CudaError` if there is no such device.
-    explicit CudaDeviceMemoryResource(int device = 0);
+    explicit CudaDeviceMemoryResource(int device = currentDevice());
 };
 
 template <> struct MemoryResourceTraits<CudaDeviceMemoryResource> : Detail::CudaResidentTraits {};

@@ -9,7 +9,7 @@ namespace Mila::Dnn::Compute {
 class CudaManagedMemoryResource final : public CudaResource {
 public:
     /// Throws `CudaError` if there is no such device.
-    explicit CudaManagedMemoryResource(int device = 0);
+    explicit CudaManagedMemoryResource(int device = currentDevice());
 };
 
 template <> struct MemoryResourceTraits<CudaManagedMemoryResource> : Detail::CudaResidentTraits {

@@ -8,7 +8,7 @@ namespace Mila::Dnn::Compute {
 class CudaPinnedMemoryResource final : public CudaResource {
 public:
     /// Throws `CudaError` if there is no such device.
-    explicit CudaPinnedMemoryResource(int device = 0);
+    explicit CudaPinnedMemoryResource(int device = currentDevice());
 };
 
 template <> struct MemoryResourceTraits<CudaPinnedMemoryResource> : Detail::CudaTraits {

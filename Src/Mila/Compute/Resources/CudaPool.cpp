@@ -24,6 +24,18 @@ Timeline& timelineOf(const StreamTimeline::Resolved& resolved) {
     return resolved.timeline ? *resolved.timeline : AllWork::instance();
 }
 
+/// A call without a stream may concern any graph that its thread is capturing.
+std::vector<std::shared_ptr<Timeline>> graphsBeside(const StreamTimeline::Resolved& resolved) {
+    return resolved.timeline ? std::vector<std::shared_ptr<Timeline>>() : processWide<Captures>().begunByThisThread();
+}
+
+void* keepFor(const std::vector<std::shared_ptr<Timeline>>& graphs, Pool& pool, void* block) {
+    for (const auto& graph : graphs) {
+        pool.recordUse(block, *graph);
+    }
+    return block;
+}
+
 } // namespace
 
 CudaPool& CudaPool::of(const char* kind, int device, Recipe (*recipe)(const CudaDeviceProps&)) {
@@ -65,13 +77,16 @@ void CudaPool::forgetDeadMemory() {
 
 void* CudaPool::allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
     const auto resolved = StreamTimeline::resolve(stream, enter());
+    const auto graphs = graphsBeside(resolved);
     Timeline& timeline = timelineOf(resolved);
     void* pointer = pool_.tryAllocate(bytes, alignment, timeline);
-    return pointer != nullptr ? pointer : pool_.allocate(bytes, alignment, timeline);
+    return keepFor(graphs, pool_, pointer != nullptr ? pointer : pool_.allocate(bytes, alignment, timeline));
 }
 
 void* CudaPool::allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream) {
-    return pool_.allocateExtensible(bytes, capacity, timelineOf(StreamTimeline::resolve(stream, enter())));
+    const auto resolved = StreamTimeline::resolve(stream, enter());
+    const auto graphs = graphsBeside(resolved);
+    return keepFor(graphs, pool_, pool_.allocateExtensible(bytes, capacity, timelineOf(resolved)));
 }
 
 void CudaPool::extend(void* pointer, std::size_t bytes) {
@@ -87,11 +102,7 @@ void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& str
     if (const Context* context = source_->context(); context != nullptr && context->alive()) {
         try {
             resolved = StreamTimeline::resolve(stream, *context);
-            if (!resolved.timeline) { // A kernel that this thread has just captured may use the block.
-                for (const auto& graph : processWide<Captures>().begunByThisThread()) {
-                    pool_.recordUse(pointer, *graph);
-                }
-            }
+            keepFor(graphsBeside(resolved), pool_, pointer);
         } catch (const std::exception&) { // A faulted device or a wrong pointer. All work is safe to wait for.
             resolved = {};
         }

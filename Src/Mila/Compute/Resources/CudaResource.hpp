@@ -36,8 +36,12 @@ public:
         cuda_->deallocate(pointer, bytes, {});
     }
 
-    /// Marks a block as used on another stream: its free then waits for that stream too.
-    void recordUse(const void* pointer, const StreamRef& stream) const { cuda_->recordUse(pointer, stream, false); }
+    /// Call it before another stream uses a block. That stream then waits for what the memory's earlier
+    /// life left queued, and the block's free waits for that stream.
+    void recordUse(const void* pointer, const StreamRef& stream) const { cuda_->recordUse(pointer, stream, true); }
+
+    /// The second half of `recordUse` alone, for a stream that is already ordered after the allocation.
+    void delayFree(const void* pointer, const StreamRef& stream) const { cuda_->recordUse(pointer, stream, false); }
 
     /// How the library's own calls mark the blocks that they use.
     [[nodiscard]] UseRecorder useRecorder() const noexcept {

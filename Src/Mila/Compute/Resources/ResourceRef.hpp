@@ -28,7 +28,7 @@ template <class R> class ResourceRef {
 
 public:
     /// A default-constructed resource. One that is no handle is made once, and kept.
-    ResourceRef() : ResourceRef(byDefault()) {}
+    ResourceRef() : ResourceRef(byDefault()) { defaulted_ = true; }
 
     // NOLINTBEGIN(google-explicit-constructor)
     ResourceRef(R* resource) : ResourceRef(*resource) {}
@@ -39,6 +39,16 @@ public:
         requires IsResourceHandle<R>
         : held_(resource) {}
     // NOLINTEND(google-explicit-constructor)
+
+    /// This; or, where no resource was named, the one on the stream's device.
+    [[nodiscard]] ResourceRef on(const StreamRef& stream) const {
+        if constexpr (Traits::is_cuda_resource && IsResourceHandle<R> && std::constructible_from<R, int>) {
+            if (defaulted_ && stream.timeline() != nullptr) {
+                return R(Detail::deviceOfStream(stream));
+            }
+        }
+        return *this;
+    }
 
     [[nodiscard]] R& get() const noexcept {
         if constexpr (IsResourceHandle<R>) {
@@ -144,6 +154,7 @@ private:
     }
 
     mutable std::conditional_t<IsResourceHandle<R>, R, R*> held_;
+    bool defaulted_ = false;
 };
 
 } // namespace Mila::Dnn::Compute

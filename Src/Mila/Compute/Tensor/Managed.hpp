@@ -37,7 +37,7 @@ template <IsTensor Tensor> void prefetch(const Tensor& tensor, int device, const
 }
 
 /// Advises the driver on the tensor's pages. Where the traits or the device rule that out, it does nothing.
-template <IsTensor Tensor> void advise(const Tensor& tensor, Advice advice, int device = 0) {
+template <IsTensor Tensor> void advise(const Tensor& tensor, Advice advice, int device) {
     const auto view = tensor.view();
     using Traits = MemoryResourceTraits<typename decltype(view)::Resource>;
     if constexpr (Traits::is_cuda_resource && Traits::supports_memory_advise) {

@@ -26,7 +26,8 @@ public:
     TensorAllocator(
         Source&& resource,
         const StreamRef& stream = {}) // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
-        : resource_(std::forward<Source>(resource)), stream_(stream), freeStream_(stream.lasting()) {}
+        : resource_(ResourceRef<R>(std::forward<Source>(resource)).on(stream)), stream_(stream),
+          freeStream_(stream.lasting()) {}
 
     template <class U>
     TensorAllocator(const TensorAllocator<U, R>& other)

@@ -17,16 +17,16 @@ public:
     /// With a `capacity`, the block can be extended up to that.
     Allocation(const ResourceRef<R>& resource, const StreamRef& stream, std::size_t bytes, std::size_t alignment,
                std::size_t capacity = 0)
-        : resource_(resource), stream_(stream.lasting()),
-          bytes_(resource.canExtend() ? bytes : std::max(bytes, capacity)),
+        : resource_(resource.on(stream)), stream_(stream.lasting()),
+          bytes_(resource_->canExtend() ? bytes : std::max(bytes, capacity)),
           alignment_(std::max<std::size_t>(alignment, CheckedTraits<R>::preferred_alignment)) {
         if constexpr (extensible) {
             if (capacity > bytes_) {
-                pointer_ = resource.get().allocateExtensible(bytes, capacity, stream);
+                pointer_ = resource_->get().allocateExtensible(bytes, capacity, stream);
                 return;
             }
         }
-        pointer_ = bytes_ != 0 ? resource.allocate(bytes_, alignment_, stream) : nullptr;
+        pointer_ = bytes_ != 0 ? resource_->allocate(bytes_, alignment_, stream) : nullptr;
     }
 
     Allocation(Allocation&& other) noexcept { swap(other); }
