@@ -14,8 +14,10 @@ std::optional<int> askDirectly(CudaDeviceAttribute attribute) {
     EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuDeviceGetAttribute", &ask, 2000, 0, nullptr));
     int value = 0;
     const auto number = static_cast<int>(attribute);
-    return number > 0 && reinterpret_cast<int (*)(int*, int, int)>(ask)(&value, number, 0) == 0 ? std::optional(value)
-                                                                                                : std::nullopt;
+    return number > 0 && reinterpret_cast<decltype(&cuDeviceGetAttribute)>(ask)(
+                             &value, std::bit_cast<CUdevice_attribute>(number), 0) == CUDA_SUCCESS
+               ? std::optional(value)
+               : std::nullopt;
 }
 
 TEST_F(DeviceProps, EveryFieldIsWhatCudaAnswers) {

@@ -1,5 +1,6 @@
 #include <Support/Cuda.hpp>
 
+#include <cuda.h>
 #include <dlfcn.h>
 #include <sys/wait.h>
 
@@ -20,7 +21,7 @@ bool hasContext(int device) {
     EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &ask, 7000, 0, nullptr));
     unsigned flags = 0;
     int active = 0;
-    EXPECT_EQ(reinterpret_cast<int (*)(int, unsigned*, int*)>(ask)(device, &flags, &active), 0);
+    EXPECT_EQ(reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(ask)(device, &flags, &active), CUDA_SUCCESS);
     return active != 0;
 }
 

@@ -5,12 +5,14 @@
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
+#include <driver_types.h>
+
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-// The runtime and the driver number their errors alike.
-template <class... Arguments>
-int beginCapture(int (*real)(CUstream, Arguments...), CUstream nullMeans, CUstream stream, Arguments... arguments) {
+template <class Result, class... Arguments>
+Result beginCapture(Result (*real)(CUstream, Arguments...), CUstream nullMeans, CUstream stream,
+                    Arguments... arguments) {
     CUstream meant = stream != nullptr ? stream : nullMeans;
     const Context* context = nullptr;
     try {
@@ -18,32 +20,34 @@ int beginCapture(int (*real)(CUstream, Arguments...), CUstream nullMeans, CUstre
         context = isDefaultStream(meant) ? &Context::primary(currentDevice()) : &Context::of(meant);
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): CUDA's own call reports what is wrong.
     }
-    int result = CUDA_SUCCESS;
+    Result result{};
     processWide<Captures>().begin(meant, context, [&] {
         result = real(stream, arguments...);
-        return result == CUDA_SUCCESS;
+        return result == Result{};
     });
     return result;
 }
 
-int endCapture(int (*real)(CUstream, CUgraph*), CUstream nullMeans, CUstream stream, CUgraph* graph) {
-    const int result = real(stream, graph);
-    // These two errors leave the capture open.
-    if (result != CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD && result != CUDA_ERROR_STREAM_CAPTURE_UNMATCHED) {
+template <class Result>
+Result endCapture(Result (*real)(CUstream, CUgraph*), CUstream nullMeans, CUstream stream, CUgraph* graph) {
+    const Result result = real(stream, graph);
+    // These two errors, which the runtime numbers as the driver does, leave the capture open.
+    if (const int code = result;
+        code != CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD && code != CUDA_ERROR_STREAM_CAPTURE_UNMATCHED) {
         processWide<Captures>().end(stream != nullptr ? stream : nullMeans);
     }
     return result;
 }
 
-int destroyStream(int (*real)(CUstream), CUstream stream) {
+template <class Result> Result destroyStream(Result (*real)(CUstream), CUstream stream) {
     if (auto& captures = processWide<Captures>(); captures.anyOpen()) {
         captures.end(stream);
     }
     return real(stream);
 }
 
-int afterReset(int result) {
-    if (result == CUDA_SUCCESS) {
+template <class Result> Result afterReset(Result result) {
+    if (result == Result{}) {
         processWide<Captures>().afterReset();
         StreamTimeline::afterReset();
         Context::afterReset();
@@ -54,34 +58,40 @@ int afterReset(int result) {
 } // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker sets these names.
-#define MILA_COMPUTE_WRAP_CAPTURE(begin, beginToGraph, end, nullMeans)                                              \
-    [[gnu::weak]] int __real_##begin(CUstream, int);                                                                \
-    int __wrap_##begin(CUstream stream, int mode) { return beginCapture(__real_##begin, nullMeans, stream, mode); } \
-    [[gnu::weak]] int __real_##beginToGraph(CUstream, CUgraph, const void*, const void*, size_t, int);              \
-    int __wrap_##beginToGraph(CUstream stream, CUgraph graph, const void* nodes, const void* edges, size_t count,   \
-                              int mode) {                                                                           \
-        return beginCapture(__real_##beginToGraph, nullMeans, stream, graph, nodes, edges, count, mode);            \
-    }                                                                                                               \
-    [[gnu::weak]] int __real_##end(CUstream, CUgraph*);                                                             \
-    int __wrap_##end(CUstream stream, CUgraph* graph) { return endCapture(__real_##end, nullMeans, stream, graph); }
+#define MILA_COMPUTE_WRAP_CAPTURE(Result, Mode, Edge, begin, beginToGraph, end, nullMeans)                        \
+    [[gnu::weak]] Result __real_##begin(CUstream, Mode);                                                          \
+    Result __wrap_##begin(CUstream stream, Mode mode) {                                                           \
+        return beginCapture(__real_##begin, nullMeans, stream, mode);                                             \
+    }                                                                                                             \
+    [[gnu::weak]] Result __real_##beginToGraph(CUstream, CUgraph, const CUgraphNode*, const Edge*, size_t, Mode); \
+    Result __wrap_##beginToGraph(CUstream stream, CUgraph graph, const CUgraphNode* nodes, const Edge* edges,     \
+                                 size_t count, Mode mode) {                                                       \
+        return beginCapture(__real_##beginToGraph, nullMeans, stream, graph, nodes, edges, count, mode);          \
+    }                                                                                                             \
+    [[gnu::weak]] Result __real_##end(CUstream, CUgraph*);                                                        \
+    Result __wrap_##end(CUstream stream, CUgraph* graph) { return endCapture(__real_##end, nullMeans, stream, graph); }
 
 extern "C" {
-MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture, cudaStreamBeginCaptureToGraph, cudaStreamEndCapture, CU_STREAM_LEGACY)
-MILA_COMPUTE_WRAP_CAPTURE(cudaStreamBeginCapture_ptsz, cudaStreamBeginCaptureToGraph_ptsz, cudaStreamEndCapture_ptsz,
-                          CU_STREAM_PER_THREAD)
-MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2, cuStreamBeginCaptureToGraph, cuStreamEndCapture, CU_STREAM_LEGACY)
-MILA_COMPUTE_WRAP_CAPTURE(cuStreamBeginCapture_v2_ptsz, cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz,
-                          CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(cudaError_t, cudaStreamCaptureMode, cudaGraphEdgeData, cudaStreamBeginCapture,
+                          cudaStreamBeginCaptureToGraph, cudaStreamEndCapture, CU_STREAM_LEGACY)
+MILA_COMPUTE_WRAP_CAPTURE(cudaError_t, cudaStreamCaptureMode, cudaGraphEdgeData, cudaStreamBeginCapture_ptsz,
+                          cudaStreamBeginCaptureToGraph_ptsz, cudaStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
+MILA_COMPUTE_WRAP_CAPTURE(CUresult, CUstreamCaptureMode, CUgraphEdgeData, cuStreamBeginCapture_v2,
+                          cuStreamBeginCaptureToGraph, cuStreamEndCapture, CU_STREAM_LEGACY)
+MILA_COMPUTE_WRAP_CAPTURE(CUresult, CUstreamCaptureMode, CUgraphEdgeData, cuStreamBeginCapture_v2_ptsz,
+                          cuStreamBeginCaptureToGraph_ptsz, cuStreamEndCapture_ptsz, CU_STREAM_PER_THREAD)
 
-[[gnu::weak]] int __real_cudaStreamDestroy(CUstream);
-int __wrap_cudaStreamDestroy(CUstream stream) { return destroyStream(__real_cudaStreamDestroy, stream); }
-[[gnu::weak]] int __real_cuStreamDestroy_v2(CUstream);
-int __wrap_cuStreamDestroy_v2(CUstream stream) { return destroyStream(__real_cuStreamDestroy_v2, stream); }
+[[gnu::weak]] cudaError_t __real_cudaStreamDestroy(CUstream);
+cudaError_t __wrap_cudaStreamDestroy(CUstream stream) { return destroyStream(__real_cudaStreamDestroy, stream); }
+[[gnu::weak]] CUresult __real_cuStreamDestroy_v2(CUstream);
+CUresult __wrap_cuStreamDestroy_v2(CUstream stream) { return destroyStream(__real_cuStreamDestroy_v2, stream); }
 
-[[gnu::weak]] int __real_cudaDeviceReset();
-int __wrap_cudaDeviceReset() { return afterReset(__real_cudaDeviceReset()); }
-[[gnu::weak]] int __real_cuDevicePrimaryCtxReset_v2(int);
-int __wrap_cuDevicePrimaryCtxReset_v2(int device) { return afterReset(__real_cuDevicePrimaryCtxReset_v2(device)); }
+[[gnu::weak]] cudaError_t __real_cudaDeviceReset();
+cudaError_t __wrap_cudaDeviceReset() { return afterReset(__real_cudaDeviceReset()); }
+[[gnu::weak]] CUresult __real_cuDevicePrimaryCtxReset_v2(CUdevice);
+CUresult __wrap_cuDevicePrimaryCtxReset_v2(CUdevice device) {
+    return afterReset(__real_cuDevicePrimaryCtxReset_v2(device));
+}
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
