@@ -1,4 +1,4 @@
-# The second toolchain: Clang with CUDA 12, and the linters.
+# The second toolchain: Clang with CUDA 12.
 channels: [conda-forge, nodefaults]
 dependencies:
   - cmake=4.4
@@ -20,6 +20,3 @@ dependencies:
   - python=3.12
   - pip
   - pytest
-  - ruff
-  - mypy
-  - actionlint

@@ -38,8 +38,8 @@ from_distribution() {
 use_toolchain() {
     local conda
     conda=$(command -v micromamba || command -v mamba || command -v conda || true)
-    if [[ -z $conda && $flavour == cuda12 ]]; then
-        echo "dev: --cuda12 needs micromamba, mamba or conda" && exit 2
+    if [[ -z $conda && $flavour != cuda13 ]]; then
+        echo "dev: $flavour needs micromamba, mamba or conda" && exit 2
     fi
     [[ $conda ]] || flavour=system
     prefix=$toolchains/$flavour

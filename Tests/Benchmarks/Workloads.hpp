@@ -10,6 +10,7 @@
 #include <barrier>
 #include <cmath>
 #include <future>
+#include <numeric>
 #include <random>
 
 using Mila::Tool::Trace;
@@ -80,7 +81,7 @@ template <class Allocator> void benchTrace(std::string_view name, std::string_vi
     const double before = freeBytes();
     std::vector<void*> pointers(trace.allocations());
     std::vector<double> passes;
-    for (double warm = 0; passes.size() < 5 || warm < 4e7; warm += passes.size() > 2 ? passes.back() : 0) {
+    while (passes.size() < 5 || std::accumulate(passes.begin() + 2, passes.end(), 0.0) < 4e7) {
         passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
     }
     report("first pass, ms", traceName, name, passes[0] / 1e6);

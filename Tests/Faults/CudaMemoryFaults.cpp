@@ -75,8 +75,8 @@ void workload(std::int64_t failingCall) {
     const auto attempt = [](const auto& action) {
         try {
             action();
-        } catch (const CudaError&) {
-        } catch (const OutOfMemory&) {
+        } catch (const std::exception& error) {
+            EXPECT_THAT(error.what(), testing::ContainsRegex("simulated error|out of|bad_alloc"));
         }
     };
     attempt([&] {

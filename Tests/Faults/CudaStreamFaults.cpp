@@ -209,7 +209,7 @@ TEST_F(StreamFaults, Scenario05_TheLegacyStreamIsOneStreamUnderBothNames) {
 }
 
 TEST_F(StreamFaults, Scenario06_ACopysSourceMayBeDroppedAtOnce) {
-    const auto expectArrival = []<class R>(R /*resource*/, std::size_t count) {
+    const auto expectArrival = []<class R>(const R& /*resource*/, std::size_t count) {
         const Stream stream;
         TensorBuffer<int, Device> target(count, {}, stream);
         {

@@ -234,7 +234,11 @@ void addCopies(Driver& cu) {
 
 Region* Machine::regionOf(std::uintptr_t address, std::size_t bytes) {
     auto at = regions.upper_bound(address);
-    return at != regions.begin() && (--at, address + bytes <= at->first + at->second.bytes) ? &at->second : nullptr;
+    if (at == regions.begin()) {
+        return nullptr;
+    }
+    --at;
+    return address + bytes <= at->first + at->second.bytes ? &at->second : nullptr;
 }
 
 void Machine::releaseRegion(std::uintptr_t address) {

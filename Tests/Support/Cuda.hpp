@@ -82,7 +82,7 @@ public:
     ~RawStream() { EXPECT_CUDA(cudaStreamDestroy(handle_)); }
 
     [[nodiscard]] cudaStream_t get() const { return handle_; }
-    operator StreamRef() const { return handle_; } // NOLINT(google-explicit-constructor)
+    operator StreamRef() const { return handle_; }
 
 private:
     cudaStream_t handle_ = nullptr;

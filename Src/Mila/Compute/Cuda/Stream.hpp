@@ -87,7 +87,7 @@ public:
 
     ~Stream();
 
-    operator const StreamRef&() const noexcept { return ref_; } // NOLINT(google-explicit-constructor)
+    operator const StreamRef&() const noexcept { return ref_; }
 
     /// The `cudaStream_t`.
     [[nodiscard]] CUstream_st* get() const noexcept { return ref_.get(); }

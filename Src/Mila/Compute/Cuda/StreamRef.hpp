@@ -22,8 +22,7 @@ public:
     StreamRef() = default;
 
     /// A raw handle. Null means the default stream that the calling file is compiled for.
-    StreamRef(CUstream_st* handle,
-              Address nullMeans = MILA_COMPUTE_NULL_STREAM) noexcept // NOLINT(google-explicit-constructor)
+    StreamRef(CUstream_st* handle, Address nullMeans = MILA_COMPUTE_NULL_STREAM) noexcept
         : handle_(handle != nullptr ? handle : static_cast<CUstream_st*>(Detail::toPointer(nullMeans))) {}
 
     /// The `cudaStream_t`; null for none.

@@ -210,7 +210,8 @@ Timeline::Progress StreamTimeline::awaitAllWork(Ticket ticket) {
     AllWork& all = AllWork::instance();
     std::unique_lock lock(mutex_);
     if (standIn_ && all.reached(standIn_->second)) {
-        advance(std::exchange(standIn_, std::nullopt)->first);
+        advance(standIn_->first);
+        standIn_.reset();
     }
     if (reached(ticket)) {
         return Progress::reached;

@@ -30,7 +30,6 @@ public:
     /// A default-constructed resource. One that is no handle is made once, and kept.
     ResourceRef() : ResourceRef(byDefault()) { defaulted_ = true; }
 
-    // NOLINTBEGIN(google-explicit-constructor)
     ResourceRef(R* resource) : ResourceRef(*resource) {}
     ResourceRef(R& resource)
         requires(!IsResourceHandle<R>)
@@ -38,7 +37,6 @@ public:
     ResourceRef(const R& resource)
         requires IsResourceHandle<R>
         : held_(resource) {}
-    // NOLINTEND(google-explicit-constructor)
 
     /// This; or, where no resource was named, the one on the stream's device.
     [[nodiscard]] ResourceRef on(const StreamRef& stream) const {

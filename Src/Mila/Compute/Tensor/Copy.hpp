@@ -18,9 +18,8 @@ template <> struct MemoryResourceTraits<Detail::Pageable> : DefaultMemoryResourc
 
 namespace Detail {
 
-inline auto hostTemporary(std::size_t bytes) {
-    return std::make_unique_for_overwrite<std::byte[]>(bytes);
-} // NOLINT(modernize-avoid-c-arrays)
+// NOLINTNEXTLINE(modernize-avoid-c-arrays)
+inline auto hostTemporary(std::size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
 
 /// Copies between two kinds of memory that do not overlap.
 template <class From, class To>

@@ -16,8 +16,7 @@ template <std::size_t Rank> struct Shape : std::array<std::size_t, Rank> {
     /// Throws `std::length_error` for a negative size.
     template <std::integral... Sizes>
         requires(sizeof...(Sizes) == Rank && Rank > 0)
-    Shape(Sizes... sizes)
-        : std::array<std::size_t, Rank>{static_cast<std::size_t>(sizes)...} { // NOLINT(google-explicit-constructor)
+    Shape(Sizes... sizes) : std::array<std::size_t, Rank>{static_cast<std::size_t>(sizes)...} {
         if ((std::cmp_less(sizes, 0) || ...)) {
             throw std::length_error("a tensor's size or stride is negative");
         }

@@ -23,15 +23,12 @@ public:
 
     /// Takes a resource or a pointer to one. Blocks are ordered on `stream`, which they may outlive.
     template <std::convertible_to<ResourceRef<R>> Source>
-    TensorAllocator(
-        Source&& resource,
-        const StreamRef& stream = {}) // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
+    TensorAllocator(Source&& resource, const StreamRef& stream = {}) // NOLINT(bugprone-forwarding-reference-overload)
         : resource_(ResourceRef<R>(std::forward<Source>(resource)).on(stream)), stream_(stream),
           freeStream_(stream.lasting()) {}
 
     template <class U>
-    TensorAllocator(const TensorAllocator<U, R>& other)
-        : TensorAllocator(other.resource(), other.stream()) {} // NOLINT(google-explicit-constructor)
+    TensorAllocator(const TensorAllocator<U, R>& other) : TensorAllocator(other.resource(), other.stream()) {}
 
     // No moves: a container may use an allocator that it has moved from.
     TensorAllocator(const TensorAllocator&) = default;

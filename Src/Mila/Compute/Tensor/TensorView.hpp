@@ -81,7 +81,7 @@ public:
 
     template <class U>
         requires std::same_as<const U, T> && (!std::is_const_v<U>)
-    TensorView(const TensorView<U, R, Rank>& other) // NOLINT(google-explicit-constructor)
+    TensorView(const TensorView<U, R, Rank>& other)
         : TensorView(other.data(), other.shape(), other.strides(), other.owner()) {}
 
     /// An element. On the host it compiles only for memory that the host can access.
