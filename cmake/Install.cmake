@@ -10,9 +10,9 @@ if(MILA_COMPUTE_TOOL)
   install(TARGETS mila-compute)
 endif()
 
-configure_file(cmake/MilaComputeConfig.cmake.in MilaComputeConfig.cmake @ONLY)
-write_basic_package_version_file(MilaComputeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
-install(FILES ${PROJECT_BINARY_DIR}/MilaComputeConfig.cmake ${PROJECT_BINARY_DIR}/MilaComputeConfigVersion.cmake
+configure_file(cmake/MilaComputeConfig.cmake.in package/MilaComputeConfig.cmake @ONLY)
+write_basic_package_version_file(package/MilaComputeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/package/MilaComputeConfig.cmake ${PROJECT_BINARY_DIR}/package/MilaComputeConfigVersion.cmake
               cmake/Modules.cmake cmake/Target.cmake DESTINATION ${packageFolder})
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -21,7 +21,9 @@ def run(tables: Tables, *command: str | Path, **variables: str) -> None:
     result = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=False)
     for line in result.stdout.splitlines():
         table, row, column, value = json.loads(line)
-        tables[table][row][column] = value
+        # A shared machine only ever slows a round down. Of all other figures, the largest counts.
+        pick = min if table.endswith((", ns", ", us", ", ms")) else max
+        tables[table][row][column] = pick(value, tables[table][row].get(column, value))
     if result.returncode != 0:
         tables["failed"][" ".join(map(str, command[:2]))]["status"] = result.returncode
 
@@ -71,11 +73,12 @@ def main() -> None:
     parser.add_argument("programs", type=Path, help="the folder of the built programs")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--traces", nargs="+", type=Path, help="in place of the shipped ones")
+    parser.add_argument("--rounds", type=int, default=3, help="each time is the best of so many rounds")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     traces = arguments.traces or sorted(arguments.programs.glob("Data/Traces/*.trace"))
     tables: Tables = defaultdict(lambda: defaultdict(dict))
-    for part in arguments.only:
+    for part in arguments.only * arguments.rounds:
         parts[part](tables, arguments.programs, traces)
     if arguments.json:
         arguments.json.write_text(json.dumps(tables, indent=1))

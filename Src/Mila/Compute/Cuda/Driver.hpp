@@ -65,6 +65,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(StreamGetCtx, 9020)                     \
     X(StreamGetId, 12000)                     \
     X(StreamIsCapturing, 10000)               \
+    X(StreamQuery, 2000)                      \
     X(StreamSynchronize, 2000)                \
     X(StreamWaitEvent, 3020)                  \
     X(ThreadExchangeStreamCaptureMode, 10010) \

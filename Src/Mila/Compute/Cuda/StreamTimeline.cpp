@@ -191,7 +191,9 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
         const std::scoped_lock lock(mutex_);
         const ContextScope scope(context());
         if (ticket > fences_.recorded() && handle_ != nullptr && !processWide<Captures>().anyAnnounced()) {
-            if (const CUresult result = record(handle_, cut()); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+            if (const Ticket queued = cut(); !capturing(handle_) && scope->StreamQuery(handle_) == CUDA_SUCCESS) {
+                advance(queued); // An idle stream needs no event, which would take microseconds to complete.
+            } else if (const CUresult result = record(handle_, queued); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
                 check(result, "cuEventRecord");
             }
         }

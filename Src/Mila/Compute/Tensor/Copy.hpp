@@ -29,7 +29,8 @@ void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const Stream
     if constexpr (source == Place::pageable && target == Place::pageable) {
         copyOnHost(from, to, plan);
     } else if constexpr (source != Place::foreign && target != Place::foreign) {
-        copyWithCuda({from, source}, {to, target}, plan, stream);
+        copyWithCuda({from, source, CheckedTraits<From>::is_page_locked},
+                     {to, target, CheckedTraits<To>::is_page_locked}, plan, stream);
     } else if constexpr (source == Place::pageable) {
         static_assert(
             requires { To::copyFromHost(to, from, 1); },

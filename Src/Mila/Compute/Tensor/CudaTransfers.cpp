@@ -119,13 +119,11 @@ void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPla
     });
 }
 
-/// Whether the driver is done with this host memory when a copy's call returns. It is not if the
-/// device reaches the memory in place, as it does where the user has registered it.
-bool stagedByDriver(const void* memory, int device) {
-    unsigned type = 0;
-    return CudaDeviceProps::of(device).pageableMemoryAccessUsesHostPageTables == 0 &&
-           driver().PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, toAddress(memory)) ==
-               CUDA_ERROR_INVALID_VALUE;
+/// Whether the driver is done with the host's memory when a copy's call returns. It is not if the device
+/// reaches that in place.
+bool stagedByDriver(Bytes host, Bytes other) {
+    return !host.pageLocked && other.place == Place::device &&
+           CudaDeviceProps::of(deviceOf(other.start)).pageableMemoryAccessUsesHostPageTables == 0;
 }
 
 /// Repeats `pattern` over a run. False if the driver has no call for that size.
@@ -180,10 +178,7 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         copyOnHost(from.start, to.start, plan);
     } else if (!plan.axes.empty() || plan.runBytes < leastStagedBytes) {
         queueCopy(queue, from.start, to.start, plan);
-        known.place == Place::device&& stagedByDriver(from.place == Place::pageable ? from.start : to.start,
-                                                      deviceOf(known.start))
-            ? queue.finish()
-            : queue.wait();
+        stagedByDriver(from.place == Place::pageable ? from : to, known) ? queue.finish() : queue.wait();
     } else if (queue.wait(); to.place == Place::pageable) {
         stageToHost(from.start, to.start, plan.runBytes);
     } else {

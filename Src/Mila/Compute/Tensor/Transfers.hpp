@@ -42,6 +42,7 @@ template <class View> std::byte* startOf(const View& view) noexcept {
 struct Bytes {
     std::byte* start;
     Place place;
+    bool pageLocked = false;
 };
 
 inline constexpr std::size_t relayBytes = 4 * mebibyte;
