@@ -6,6 +6,8 @@ function(mila_compute_add_target core moduleFolder)
   if(MilaCompute_HAS_MODULES)
     mila_compute_add_modules(MilaComputeModules ${moduleFolder} ${core})
     target_link_libraries(MilaCompute INTERFACE MilaComputeModules)
+    # CMake compiles the modules again in a target's own dialect only if it links them directly.
+    set_property(TARGET MilaCompute PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT MilaComputeModules)
   endif()
   target_link_libraries(MilaCompute INTERFACE ${core})
   if(MilaCompute_HAS_CUDA)

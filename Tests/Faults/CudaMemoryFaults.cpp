@@ -170,7 +170,7 @@ TEST_F(MistakeFaults, Scenario26_LargeAlignmentsAndLargeBlocksAreGiven) {
     const Stream stream;
     StitchedBlock stitched(stream);
     stitched.block = {};
-    const Bytes offset(300, {}, stream);
+    const Bytes offset(mebi + 300, {}, stream);
     for (const auto& [bytes, alignment] :
          {std::pair{mebi, 4 * kibi}, {20 * mebi, 2 * mebi}, {4 * gibi + 8, 2 * mebi}}) {
         auto* block = static_cast<char*>(Device().allocateAsync(bytes, stream, alignment));

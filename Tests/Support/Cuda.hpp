@@ -115,7 +115,10 @@ public:
     Graph& operator=(const Graph&) = delete;
     ~Graph() { EXPECT_CUDA(cudaGraphExecDestroy(executable_)); }
 
-    void launch(cudaStream_t stream) const { EXPECT_CUDA(cudaGraphLaunch(executable_, stream)); }
+    void launch(cudaStream_t stream) const {
+        EXPECT_CUDA(cudaGraphLaunch(executable_, stream));
+        cudaGetLastError(); // So that a failure here is not blamed on the next kernel.
+    }
 
 private:
     cudaGraphExec_t executable_ = nullptr;
