@@ -1,15 +1,15 @@
 # Makes Mila::Compute from the compiled core, the modules and the CUDA runtime.
 function(mila_compute_add_target core moduleFolder)
-  add_library(MilaCompute INTERFACE)
-  add_library(Mila::Compute ALIAS MilaCompute)
   mila_compute_can_build_modules(MilaCompute_HAS_MODULES)
   if(MilaCompute_HAS_MODULES)
+    # No target may stand between: CMake compiles modules again in a consumer's dialect only for a direct link.
     mila_compute_add_modules(MilaComputeModules ${moduleFolder} ${core})
-    target_link_libraries(MilaCompute INTERFACE MilaComputeModules)
-    # CMake compiles the modules again in a target's own dialect only if it links them directly.
-    set_property(TARGET MilaCompute PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT MilaComputeModules)
+    add_library(Mila::Compute ALIAS MilaComputeModules)
+  else()
+    add_library(MilaCompute INTERFACE)
+    target_link_libraries(MilaCompute INTERFACE ${core})
+    add_library(Mila::Compute ALIAS MilaCompute)
   endif()
-  target_link_libraries(MilaCompute INTERFACE ${core})
   if(MilaCompute_HAS_CUDA)
     string(TOUPPER "${CMAKE_CUDA_RUNTIME_LIBRARY}" runtime)
     target_link_libraries(${core} INTERFACE $<BUILD_INTERFACE:CUDA::cudart$<$<NOT:$<STREQUAL:${runtime},SHARED>>:_static>>)

@@ -29,7 +29,7 @@ template <class T> Json write(const T& value) {
 /// The clocks are plain integers, in which 0 stands for no answer.
 bool isClock(std::string_view key) { return key == "clockRate" || key == "memoryClockRate"; }
 
-Json describe(const CudaDeviceProps& props) {
+Json deviceAsJson(const CudaDeviceProps& props) {
     Json device;
     CudaDeviceProps::forEachField(props, [&](const char* key, const auto& value) {
         device[key] = isClock(key) && write(value) == 0 ? Json() : write(value);
@@ -164,7 +164,7 @@ std::string CudaDeviceProps::summary() const {
 }
 
 std::string CudaDeviceProps::details() const {
-    Json device = describe(*this);
+    Json device = deviceAsJson(*this);
     const Json attributes = device["attributes"];
     device.erase("attributes");
     std::string text;
@@ -181,7 +181,7 @@ std::string CudaDeviceProps::details() const {
 
 std::string toJson(std::span<const CudaDeviceProps> devices) {
     Json document{{"format_version", formatVersion}, {"devices", Json::array()}};
-    std::ranges::transform(devices, std::back_inserter(document["devices"]), describe);
+    std::ranges::transform(devices, std::back_inserter(document["devices"]), deviceAsJson);
     return dump(document, 2);
 }
 
