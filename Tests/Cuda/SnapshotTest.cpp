@@ -20,7 +20,10 @@ TEST(Snapshot, OneFromARealGpuOpensWhole) {
     EXPECT_EQ(props.peakMemoryBandwidth(), 3'352'320'000'000U);
     EXPECT_EQ(props.largestSharedMemoryPerBlock(), 227 * kibi);
     EXPECT_TRUE(props.supportsClusters());
-    EXPECT_THAT(fmt::format("{}", props), HasSubstr("3352 GB/s"));
+    EXPECT_THAT(props.summary(), HasSubstr("3352 GB/s"));
+#if FMT_VERSION >= 100000
+    EXPECT_EQ(fmt::format("{}", props), props.summary());
+#endif
     for (const Json& change : Json::diff(Json::parse(recorded()), Json::parse(toJson({&props, 1})))) {
         EXPECT_EQ(change["op"], "add") << change;
     }
