@@ -144,6 +144,14 @@ TEST_F(ExhaustionFaults, Scenario24_EverNewSizesLevelOff) {
                     CudaManagedMemoryResource().pool(), 90'000, 16 * mebi);
 }
 
+TEST_F(DriverFaults, Scenario24_EverLargerSizesLeaveNoSegmentsBehind) {
+    const Stream stream;
+    for (std::size_t bytes = 2 * mebi; bytes <= 128 * mebi; bytes += 2 * mebi) {
+        const TensorBuffer<char, CudaManagedMemoryResource> buffer(bytes, {}, stream);
+    }
+    EXPECT_LE(CudaManagedMemoryResource().statistics().peakHeldBytes, 512 * mebi);
+}
+
 TEST_F(ExhaustionFaults, Scenario24_EverNewStreamsLevelOff) {
     const auto churn = [] {
         for (int round = 0; round < 300; ++round) {
