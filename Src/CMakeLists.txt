@@ -7,7 +7,7 @@ else()
   list(APPEND sources ${root}/Cuda/DeviceChoice.cpp ${root}/Cuda/DeviceText.cpp ${root}/Cuda/WithoutCuda.cpp)
 endif()
 
-# Files that are compiled together share one copy of fmt, which makes the build three times as fast.
+# Files that are compiled together share one copy of fmt, which shortens the build.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set(compileTogether UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
 endif()
