@@ -115,6 +115,12 @@ mila_compute_expect_error(HOST_CONTAINER "The host cannot access")
 add_test(NAME command COMMAND ${CMAKE_COMMAND} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
          -P ${CMAKE_CURRENT_SOURCE_DIR}/Tool/CommandTest.cmake)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  add_executable(fuzz-parsers EXCLUDE_FROM_ALL Fuzz/Parsers.cpp)
+  target_link_libraries(fuzz-parsers PRIVATE MilaComputeTool)
+  target_link_options(fuzz-parsers PRIVATE -fsanitize=fuzzer)
+endif()
+
 include(Examples.cmake)
 
 find_program(PYTEST pytest)

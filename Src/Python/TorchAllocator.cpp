@@ -27,6 +27,7 @@ constexpr const char* graphAdvice = "use torch.cuda.graph, or a torch.compile mo
 
 struct GraphPool {
     int graphs = 0;
+    std::shared_ptr<void> memory;
     std::shared_ptr<void> notice; ///< While one of them is captured.
 };
 
@@ -114,12 +115,12 @@ public:
         }
     }
 
-    // A graph keeps its own memory for as long as it lives, so PyTorch's graph pools need only say when one is
-    // captured.
-    void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool,
-                             std::function<bool(cudaStream_t)> /*filter*/) override {
+    void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t id,
+                             std::function<bool(cudaStream_t)> filter) override {
         const std::scoped_lock lock(mutex_);
-        graphPools_[pool] = {graphPools_[pool].graphs + 1, announceCapture()};
+        GraphPool& pool = graphPools_[id];
+        pool.notice = Detail::announceSharedCapture(pool.memory, std::move(filter));
+        ++pool.graphs;
     }
 
     void endAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool) override {

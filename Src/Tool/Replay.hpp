@@ -4,26 +4,9 @@
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Tool/Trace.hpp>
 
-#include <chrono>
-#include <span>
-
 namespace Mila::Tool {
 
 using namespace Dnn::Compute;
-
-/// Makes the calls of some events, and returns the nanoseconds that they took. `pointers` has a place for each block.
-template <class Allocator>
-double play(std::span<const Trace::Event> events, std::span<void*> pointers, Allocator& allocator) {
-    const auto start = std::chrono::steady_clock::now();
-    for (const Trace::Event& event : events) {
-        if (event.frees) {
-            allocator.deallocate(std::exchange(pointers[event.block], nullptr), event.bytes, event.stream);
-        } else {
-            pointers[event.block] = allocator.allocate(event.bytes, event.stream);
-        }
-    }
-    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
-}
 
 /// The device pool on addresses alone, with streams whose work ends at once.
 class DryRun {

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace Mila::Tool {
@@ -37,6 +40,20 @@ struct Trace {
 
     [[nodiscard]] std::size_t allocations() const noexcept { return budgetOf.size(); }
 };
+
+/// Makes the calls of some events, and returns the nanoseconds that they took. `pointers` has a place for each block.
+template <class Allocator>
+double play(std::span<const Trace::Event> events, std::span<void*> pointers, Allocator& allocator) {
+    const auto start = std::chrono::steady_clock::now();
+    for (const Trace::Event& event : events) {
+        if (event.frees) {
+            allocator.deallocate(std::exchange(pointers[event.block], nullptr), event.bytes, event.stream);
+        } else {
+            pointers[event.block] = allocator.allocate(event.bytes, event.stream);
+        }
+    }
+    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+}
 
 /// Reads a trace or an RMM log. Of several memories it takes the one whose name is or contains `memory`, or
 /// by default the device memory with the highest peak. Throws `std::invalid_argument`, naming the line.

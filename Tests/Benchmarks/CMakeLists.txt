@@ -17,12 +17,15 @@ endfunction()
 
 mila_compute_add_program(bench-cpu Cpu.cpp)
 mila_compute_add_program(bench-mila Mila.cpp)
+mila_compute_add_program(bench-module Module.cpp LINK MilaComputeModules)
+set_target_properties(bench-module PROPERTIES CXX_SCAN_FOR_MODULES ON)
 mila_compute_add_program(bench-toolkit Toolkit.cu)
 mila_compute_add_program(bench-transfers Transfers.cpp ../Support/Kernels.cu)
 mila_compute_add_program(bench-rmm Rmm.cu LINK MilaRmm)
 mila_compute_add_program(bench-torch Torch.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so)
 
-# The examples that need a peer.
+# The tests and examples that need a peer.
+mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp LINK MilaRmm GTest::gmock_main)
 set(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/Peers)
 mila_compute_add_program(example-Rmm ${examples}/Rmm.cpp LINK MilaRmm)
 mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK ${peers}/nvidia/cu13/lib/libcublas.so.13)

@@ -1,60 +1,74 @@
-// The CPU resource on the traces, with sizes divided by 32 and one byte written in every page.
-#include <Benchmarks/Measure.hpp>
+// The CPU resource: on a trace, with sizes divided by 32 and one byte written in every page, or else on threads.
+#include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
-#include <Tool/Replay.hpp>
 
 #include <dlfcn.h>
 
 namespace {
 
-constexpr std::size_t scale = 32;
+struct Glibc {
+    explicit Glibc(std::size_t /*streams*/) {}
+    static void* allocate(std::size_t bytes, std::size_t /*stream*/) { return std::aligned_alloc(64, bytes); }
+    static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { std::free(block); }
+};
 
-template <class Allocate, class Free> struct Touching {
-    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const {
-        auto* block = static_cast<volatile char*>(take(bytes / scale + 1));
+struct Mimalloc {
+    explicit Mimalloc(std::size_t /*streams*/) { require(library == nullptr); }
+    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return take(bytes, 64); }
+    void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) const { give(block); }
+
+    void* library = dlopen("libmimalloc.so.3", RTLD_NOW | RTLD_LOCAL); // Linking it would replace malloc.
+    void* (*take)(std::size_t, std::size_t) = reinterpret_cast<decltype(take)>(dlsym(library, "mi_malloc_aligned"));
+    void (*give)(void*) = reinterpret_cast<decltype(give)>(dlsym(library, "mi_free"));
+};
+
+struct Ours {
+    explicit Ours(std::size_t /*streams*/) {}
+    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return resource.allocate(bytes); }
+    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { resource.deallocate(block, bytes); }
+    Mila::Dnn::Compute::CpuMemoryResource resource;
+};
+
+template <class Allocator> struct Touching {
+    static constexpr std::size_t scale = 32;
+
+    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t stream) const {
+        auto* block = static_cast<volatile char*>(allocator.allocate(bytes / scale + 1, stream));
         for (std::size_t at = 0; at <= bytes / scale; at += 4096) {
             block[at] = 1;
         }
         return const_cast<char*>(block);
     }
 
-    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { give(block, bytes / scale + 1); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) const {
+        allocator.deallocate(block, bytes / scale + 1, stream);
+    }
 
-    Allocate take;
-    Free give;
+    Allocator allocator{1};
 };
 
-/// The mean of three passes, the first included.
-template <class Allocate, class Free>
-void bench(std::string_view name, const std::filesystem::path& path, Allocate take, Free give) {
-    const auto trace = Mila::Tool::readTrace(path);
-    Touching<Allocate, Free> allocator{take, give};
-    std::vector<void*> pointers(trace.allocations());
-    double nanoseconds = 0;
-    for (int pass = 0; pass < 3; ++pass) {
-        nanoseconds += Mila::Tool::play(trace.events, pointers, allocator);
+/// On a trace, the mean of three passes, the first included.
+template <class Allocator> void benchCpu(std::string_view name, const NamedTraces& traces) {
+    if (traces.empty()) {
+        benchOther<Allocator>(name, "CPU ", manyAllocations);
     }
-    report("CPU pass, ms", path.stem().string(), name, nanoseconds / 3e6);
+    for (const auto& [traceName, trace] : traces) {
+        Touching<Allocator> allocator;
+        std::vector<void*> pointers(trace.allocations());
+        double nanoseconds = 0;
+        for (int pass = 0; pass < 3; ++pass) {
+            nanoseconds += Mila::Tool::play(trace.events, pointers, allocator);
+        }
+        report("CPU pass, ms", traceName, name, nanoseconds / 3e6);
+    }
 }
 
 } // namespace
 
-/// Takes one trace, so that every allocator starts cold.
+/// Takes an allocator's name, and at most one trace. In one process, the first would pay more for its page faults.
 int main(int argc, char** argv) {
-    require(argc != 2);
-    void* mimalloc = dlopen("libmimalloc.so.3", RTLD_NOW | RTLD_LOCAL); // Linking it would replace malloc.
-    require(mimalloc == nullptr);
-    const auto miAllocate = reinterpret_cast<void* (*)(std::size_t, std::size_t)>(dlsym(mimalloc, "mi_malloc_aligned"));
-    const auto miFree = reinterpret_cast<void (*)(void*)>(dlsym(mimalloc, "mi_free"));
-    const Mila::Dnn::Compute::CpuMemoryResource ours;
-    bench(
-        "glibc", argv[1], [](std::size_t bytes) { return std::aligned_alloc(64, bytes); },
-        [](void* block, std::size_t /*bytes*/) { std::free(block); });
-    bench(
-        "Mila", argv[1], [&](std::size_t bytes) { return ours.allocate(bytes); },
-        [&](void* block, std::size_t bytes) { ours.deallocate(block, bytes); });
-    ours.trim();
-    bench(
-        "mimalloc", argv[1], [=](std::size_t bytes) { return miAllocate(bytes, 64); },
-        [=](void* block, std::size_t /*bytes*/) { miFree(block); });
+    require(argc != 2 && argc != 3);
+    const std::string_view name = argv[1];
+    const auto chosen = name == "glibc" ? benchCpu<Glibc> : name == "mimalloc" ? benchCpu<Mimalloc> : benchCpu<Ours>;
+    chosen(name, readTraces(argc - 1, argv + 1));
 }

@@ -3,20 +3,24 @@
 #include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Mila/Compute/Interop/Cccl.hpp>
+#include <Tool/Replay.hpp>
+
+#include <deque>
 
 using namespace Mila::Dnn::Compute;
 
 namespace {
 
-struct Pooled {
+template <class Resource = CudaDeviceMemoryResource> struct Pooled {
     Pooled() { resource.resetPeaks(); }
     Pooled(const Pooled&) = delete;
     Pooled& operator=(const Pooled&) = delete;
     ~Pooled() { resource.trim(); }
-    CudaDeviceMemoryResource resource;
+    Resource resource;
 };
 
-struct OnStreams : Pooled {
+template <class Resource = CudaDeviceMemoryResource> struct OnStreams : Pooled<Resource> {
+    using Pooled<Resource>::resource;
     explicit OnStreams(std::size_t count) : streams(count) {}
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
@@ -25,7 +29,7 @@ struct OnStreams : Pooled {
     std::vector<Stream> streams;
 };
 
-struct ByAllocator : OnStreams {
+struct ByAllocator : OnStreams<> {
     explicit ByAllocator(std::size_t count) : OnStreams(count) {
         for (const Stream& stream : streams) {
             allocators.emplace_back(resource, stream);
@@ -38,7 +42,41 @@ struct ByAllocator : OnStreams {
     std::vector<TensorAllocator<char, CudaDeviceMemoryResource>> allocators;
 };
 
-struct OnRawStreams : Pooled, RawStreams {
+/// The pointer that it hands out is that of the buffer.
+struct ByBuffer : OnStreams<> {
+    using Buffer = std::optional<TensorBuffer<char, CudaDeviceMemoryResource>>;
+    struct alignas(64) Places {
+        std::deque<Buffer> all;
+        std::vector<Buffer*> empty;
+    };
+
+    explicit ByBuffer(std::size_t count) : OnStreams(count), places(count) {}
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        auto& [all, empty] = places[stream];
+        if (empty.empty()) {
+            empty.push_back(&all.emplace_back());
+        }
+        Buffer* buffer = empty.back();
+        empty.pop_back();
+        buffer->emplace(bytes, ResourceRef<CudaDeviceMemoryResource>(), streams[stream]);
+        return buffer;
+    }
+    void deallocate(void* buffer, std::size_t /*bytes*/, std::size_t stream) {
+        places[stream].empty.emplace_back(static_cast<Buffer*>(buffer))->reset();
+    }
+    std::vector<Places> places;
+};
+
+struct ByBudget : OnStreams<> {
+    using OnStreams::OnStreams;
+    void* allocate(std::size_t bytes, std::size_t stream) { return budget.allocateAsync(bytes, streams[stream]); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        budget.deallocateAsync(block, bytes, streams[stream]);
+    }
+    Budget<CudaDeviceMemoryResource> budget{"all", std::numeric_limits<std::size_t>::max(), resource};
+};
+
+struct OnRawStreams : Pooled<>, RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
@@ -46,7 +84,7 @@ struct OnRawStreams : Pooled, RawStreams {
     }
 };
 
-struct ByCccl : Pooled, RawStreams {
+struct ByCccl : Pooled<>, RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return adaptor.allocate(streams[stream], bytes); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
@@ -55,7 +93,7 @@ struct ByCccl : Pooled, RawStreams {
     CcclResource<CudaDeviceMemoryResource> adaptor{resource};
 };
 
-struct ByPmr : Pooled {
+struct ByPmr : Pooled<> {
     explicit ByPmr(std::size_t /*streams*/) {}
     void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return standard->allocate(bytes); }
     void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const {
@@ -69,6 +107,7 @@ void compareWithDryRun(const NamedTraces& traces) {
         const auto real = Mila::Tool::replay(trace, {.dryRun = false, .limit = {}});
         const auto dry = Mila::Tool::replay(trace, {});
         report("footprint", name, "peak live, GiB", static_cast<double>(real.statistics.peakLiveBytes) / (1 << 30));
+        report("footprint", name, "waste, %", real.statistics.waste() * 100);
         report(
             "footprint", name, "dry run over cudaMemGetInfo, %",
             (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) -
@@ -94,12 +133,15 @@ void benchProps() {
 
 int main(int argc, char** argv) {
     const NamedTraces traces = readTraces(argc, argv);
-    constexpr std::uint32_t manyAllocations = 100'000; // So that these threads overlap for long.
-    bench<OnStreams>("Mila", traces, manyAllocations);
+    bench<OnStreams<>>("Mila", traces, manyAllocations);
     bench<ByAllocator>("Mila allocator", traces, manyAllocations);
+    bench<ByBuffer>("Mila buffer", traces, manyAllocations);
+    bench<ByBudget>("Mila budget", traces);
     bench<OnRawStreams>("Mila raw", traces);
     bench<ByCccl>("Mila CCCL", traces);
     bench<ByPmr>("Mila pmr", traces);
+    benchOther<OnStreams<CudaPinnedMemoryResource>>("Mila", "pinned ", fewAllocations);
+    benchOther<OnStreams<CudaManagedMemoryResource>>("Mila", "managed ", fewAllocations);
     compareWithDryRun(traces);
     benchProps();
 }

@@ -5,17 +5,19 @@
 #include <rmm/exec_policy.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/managed_memory_resource.hpp>
+#include <rmm/mr/pinned_host_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
 
 namespace {
 
-template <class Resource, int FirstPercent> struct Rmm : RawStreams {
+template <class Resource, int FirstPercent, class Upstream = rmm::mr::cuda_memory_resource> struct Rmm : RawStreams {
     using RawStreams::RawStreams;
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
         resource.deallocate(streams[stream], block, bytes, 256);
     }
-    Resource resource{rmm::mr::cuda_memory_resource(), rmm::percent_of_free_device_memory(FirstPercent)};
+    Resource resource{Upstream(), rmm::percent_of_free_device_memory(FirstPercent)};
 };
 
 } // namespace
@@ -24,6 +26,9 @@ int main(int argc, char** argv) {
     const NamedTraces traces = readTraces(argc, argv);
     bench<Rmm<rmm::mr::pool_memory_resource, 0>>("RMM pool", traces);
     bench<Rmm<rmm::mr::arena_memory_resource, 90>>("RMM arena", traces); // It cannot grow.
+    using Pool = rmm::mr::pool_memory_resource;
+    benchOther<Rmm<Pool, 0, rmm::mr::pinned_host_memory_resource>>("RMM pool", "pinned ", fewAllocations);
+    benchOther<Rmm<Pool, 0, rmm::mr::managed_memory_resource>>("RMM pool", "managed ", fewAllocations);
 
     // This Thrust is RMM's, so ours is timed with it too.
     const Mila::Dnn::Compute::Stream stream;

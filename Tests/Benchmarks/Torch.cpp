@@ -1,5 +1,6 @@
 // PyTorch's allocators, called from C++ so that Python's cost does not count. PYTORCH_CUDA_ALLOC_CONF picks the kind.
 #include <Benchmarks/Workloads.hpp>
+#include <Tool/Replay.hpp>
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -19,6 +20,23 @@ struct Torch : RawStreams {
         return Caching::raw_alloc_with_stream(bytes, streams[stream]);
     }
     static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { Caching::raw_delete(block); }
+};
+
+/// As tensors are made: on the current stream, which is one of PyTorch's.
+struct OnTorchStreams : Torch {
+    explicit OnTorchStreams(std::size_t count) : Torch(0) {
+        std::generate_n(std::back_inserter(own), count, [] { return c10::cuda::getStreamFromPool(); });
+    }
+    void* allocate(std::size_t bytes, std::size_t stream) { return enter(stream), Caching::raw_alloc(bytes); }
+    void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) {
+        enter(stream), Caching::raw_delete(block);
+    }
+    void enter(std::size_t stream) {
+        if (thread_local c10::StreamId current = 0; std::exchange(current, own[stream].id()) != own[stream].id()) {
+            c10::cuda::setCurrentCUDAStream(own[stream]);
+        }
+    }
+    std::vector<c10::cuda::CUDAStream> own;
 };
 
 void benchPinned() {
@@ -47,13 +65,7 @@ int main(int argc, char** argv) {
     }
     Caching::init(1);
     if (plugged) {
-        struct OnTorchStreams : Torch {
-            using Torch::Torch;
-            static void* allocate(std::size_t bytes, std::size_t /*stream*/) { return Caching::raw_alloc(bytes); }
-        };
-        for (const auto& [name, trace] : readTraces(argc, argv)) {
-            benchTrace<OnTorchStreams>("Mila in PyTorch", name, trace);
-        }
+        bench<OnTorchStreams>("Mila in PyTorch", readTraces(argc, argv), manyAllocations);
     } else if (std::getenv("PYTORCH_CUDA_ALLOC_CONF") != nullptr) {
         bench<Torch>("PyTorch expandable", readTraces(argc, argv));
     } else {

@@ -60,6 +60,22 @@ void benchCopies(const Stream& stream) {
     benchCopy("pinned to device, GB/s", pinned.view(), device.view(), stream);
     benchCopy("device to pinned, GB/s", device.view(), pinned.view(), stream);
     benchCopy("device to device, GB/s", device.view(), other.view(), stream);
+    for (const std::size_t rows : {std::size_t{8}, std::size_t{1} << 19}) {
+        constexpr std::size_t width = 512;
+        const auto whole = device.view().slice(0, 0, rows * 2 * width);
+        const auto part = whole.reshaped(Shape(rows, 2 * width)).slice(1, 0, width);
+        const auto packed = other.view().slice(0, 0, rows * width).reshaped(Shape(rows, width));
+        compare(
+            "strided on the device, GB/s", packed.size(), stream, [&] { copy(part, packed, stream); },
+            "cudaMemcpy2DAsync",
+            [&] {
+                cudaMemcpy2DAsync(packed.data(), width, part.data(), 2 * width, width, rows, cudaMemcpyDefault,
+                                  stream.get());
+            });
+        compare(
+            "fill, GB/s", packed.size(), stream, [&] { fill(packed, 1, stream); }, "cudaMemsetAsync",
+            [&] { cudaMemsetAsync(packed.data(), 1, packed.size(), stream.get()); });
+    }
 }
 
 void benchPinning(const Stream& stream) {

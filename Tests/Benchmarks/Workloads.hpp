@@ -3,7 +3,7 @@
 #pragma once
 
 #include <Benchmarks/Measure.hpp>
-#include <Tool/Replay.hpp>
+#include <Tool/Trace.hpp>
 
 #include <cuda_runtime_api.h>
 
@@ -15,6 +15,9 @@
 
 using Mila::Tool::Trace;
 using NamedTraces = std::vector<std::pair<std::string, Trace>>;
+
+inline constexpr std::uint32_t fewAllocations = 4000; ///< For each thread.
+inline constexpr std::uint32_t manyAllocations = 100'000; ///< So that quick threads overlap for long.
 
 inline NamedTraces readTraces(int argc, char** argv) {
     NamedTraces traces;
@@ -92,13 +95,14 @@ template <class Allocator> void benchTrace(std::string_view name, std::string_vi
     }
 }
 
-template <class Allocator> void benchThreads(std::string_view name, std::uint16_t count, std::uint32_t allocations) {
+template <class Allocator>
+void benchThreads(std::string_view name, std::uint16_t count, std::uint32_t allocations, std::string_view memory = "") {
     Allocator allocator(count);
     std::barrier together(count);
     std::vector<std::future<double>> threads;
     for (std::uint16_t index = 0; index < count; ++index) {
         threads.push_back(std::async(std::launch::async, [&, index] {
-            require(cudaSetDevice(0));
+            require(memory != "CPU " ? cudaSetDevice(0) : cudaSuccess);
             const Trace trace = randomTrace(index, allocations);
             std::vector<void*> pointers(allocations);
             std::vector<double> passes(5);
@@ -110,11 +114,18 @@ template <class Allocator> void benchThreads(std::string_view name, std::uint16_
     }
     std::vector<double> each;
     std::ranges::transform(threads, std::back_inserter(each), &std::future<double>::get);
-    report("pair on each thread, ns", fmt::format("{} threads", count), name, median(each));
+    report(fmt::format("{}pair on each thread, ns", memory), fmt::format("{} threads", count), name, median(each));
+}
+
+/// For memory other than the device's. Its name starts the table's title.
+template <class Allocator> void benchOther(std::string_view name, std::string_view memory, std::uint32_t allocations) {
+    for (const std::uint16_t count : std::initializer_list<std::uint16_t>{1, 8, 16}) {
+        benchThreads<Allocator>(name, count, allocations, memory);
+    }
 }
 
 template <class Allocator>
-void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = 4000) {
+void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = fewAllocations) {
     benchThreads<Allocator>(name, 1, allocationsPerThread); // Which also warms the driver.
     for (const auto& [traceName, trace] : traces) {
         benchTrace<Allocator>(name, traceName, trace);

@@ -1,14 +1,15 @@
-"""Runs real models under the allocator that the argument names, with deterministic settings."""
+"""Runs real models under each allocator, with deterministic settings."""
 
 import contextlib
 import gc
 import json
+import multiprocessing
 import os
 import statistics
-import sys
 import time
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torchvision
@@ -16,7 +17,9 @@ import transformers as hf
 
 Step = Callable[[int, int], torch.Tensor]  # From a batch size and a step's number to its result.
 CAP = 12 << 30
-STEPS = 8
+SHAPES = 4
+ROUNDS = 16
+ALLOCATORS = ("Mila", "PyTorch", "PyTorch expandable")
 
 
 def llama() -> torch.nn.Module:
@@ -43,7 +46,7 @@ def finetuning() -> Step:
     model = llama()
 
     def loss(batch: int, number: int) -> torch.Tensor:
-        ids = torch.randint(32000, (batch, (384, 128, 512, 200)[number % 4]))
+        ids = torch.randint(32000, (batch, (384, 128, 512, 200)[number % SHAPES]))
         return torch.as_tensor(model(input_ids=ids, labels=ids).loss)
 
     return trainer(model, loss)
@@ -53,7 +56,7 @@ def convolutions() -> Step:
     model = torchvision.models.resnet50()
 
     def loss(batch: int, number: int) -> torch.Tensor:
-        side = (192, 160, 224, 176)[number % 4]
+        side = (192, 160, 224, 176)[number % SHAPES]
         return torch.as_tensor(model(torch.randn(batch, 3, side, side))).float().square().mean()
 
     return trainer(model, loss)
@@ -64,7 +67,7 @@ def generation() -> Step:
 
     @torch.no_grad()
     def step(batch: int, number: int) -> torch.Tensor:
-        ids, cache, made = torch.randint(32000, (batch, (300, 100, 700, 450)[number % 4])), None, []
+        ids, cache, made = torch.randint(32000, (batch, (300, 100, 700, 450)[number % SHAPES])), None, []
         for _ in range(6):
             out = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
             ids, cache = out.logits.argmax(-1), out.past_key_values
@@ -92,36 +95,73 @@ def largest_batch(step: Step, fits: int) -> int:
     return fits
 
 
-def measure(name: str, step: Step, batch: int) -> None:
-    seconds, checksum = [], 0
-    for number in range(3 * STEPS):
-        start = time.perf_counter()
-        checksum = zlib.crc32(step(batch, number).cpu().numpy().tobytes(), checksum)
-        seconds.append(time.perf_counter() - start)
-    rounds = [statistics.mean(seconds[at : at + 4]) for at in range(4, len(seconds), 4)]
-    for table, value in {
-        "PyTorch results, checksum": checksum,
-        "PyTorch step, ms": 1e3 * statistics.median(rounds),
-        "PyTorch reserved over allocated": torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated(),
-        "PyTorch largest batch in 12 GiB": largest_batch(step, batch),
-    }.items():
-        print(json.dumps([table, name, sys.argv[1], value]), flush=True)
+class Worker:
+    """The model of a process, which has one allocator."""
 
+    step: Step
+    batch: int
 
-def main() -> None:
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    if sys.argv[1] == "Mila":
-        import mila_compute
+    @staticmethod
+    def start(allocator: str) -> None:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        if allocator == "PyTorch expandable":
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        if allocator == "Mila":
+            import mila_compute
 
-        mila_compute.use_in_pytorch()
-    torch.use_deterministic_algorithms(True)
-    torch.set_default_device("cuda")
-    for build, batch in ((finetuning, 16), (generation, 64), (convolutions, 128)):
+            mila_compute.use_in_pytorch()
+        torch.use_deterministic_algorithms(True)
+        torch.set_default_device("cuda")
+
+    @classmethod
+    def load(cls, build: Callable[[], Step], batch: int) -> None:
         torch.manual_seed(0)
-        measure(build.__name__, build(), batch)
+        cls.step, cls.batch = build(), batch
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+
+    @classmethod
+    def time(cls, number: int) -> tuple[float, bytes]:
+        start = time.perf_counter()
+        result = cls.step(cls.batch, number).cpu()
+        return time.perf_counter() - start, result.numpy().tobytes()
+
+    @classmethod
+    def finish(cls) -> tuple[float, int]:
+        reserved = torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated()
+        largest = largest_batch(cls.step, cls.batch)
+        del cls.step
+        gc.collect()
+        torch.cuda.empty_cache()
+        return reserved, largest
+
+
+def measure(workers: list[ProcessPoolExecutor], build: Callable[[], Step], batch: int) -> None:
+    """Give the allocators their steps in turn, so that all see the same machine, and keep each shape's best."""
+    for loading in [worker.submit(Worker.load, build, batch) for worker in workers]:
+        loading.result()
+    turns = [[worker.submit(Worker.time, number).result() for worker in workers] for number in range(ROUNDS * SHAPES)]
+    endings = [worker.submit(Worker.finish) for worker in workers]
+    for allocator, steps, ending in zip(ALLOCATORS, zip(*turns, strict=True), endings, strict=True):
+        seconds, results = zip(*steps, strict=True)
+        reserved, largest = ending.result()
+        for table, value in {
+            "PyTorch results, checksum": zlib.crc32(b"".join(results)),
+            "PyTorch step, ms": 1e3 * statistics.mean(min(seconds[shape::SHAPES]) for shape in range(SHAPES)),
+            "PyTorch reserved over allocated": reserved,
+            "PyTorch largest batch in 12 GiB": largest,
+        }.items():
+            print(json.dumps([table, build.__name__, allocator, value]), flush=True)
+
+
+def main() -> None:
+    workers = [
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), Worker.start, (allocator,))
+        for allocator in ALLOCATORS
+    ]
+    for build, batch in ((finetuning, 16), (generation, 64), (convolutions, 128)):
+        measure(workers, build, batch)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,18 @@
 import argparse
 import gc
 import random
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import timm
 import torch
 import transformers as hf
+from mila_compute.snapshot import convert
 
 Job = Callable[[], None]
 STEPS = 6
+NEOX = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 14, "num_attention_heads": 16}
 
 
 def tokens(batch: int, length: int) -> torch.Tensor:
@@ -80,6 +83,59 @@ def qwen() -> torch.nn.Module:
     return model
 
 
+def aside(stream: torch.cuda.Stream, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Run the work on another stream, and hand its result to the current one."""
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        result = work()
+    torch.cuda.current_stream().wait_stream(stream)
+    result.record_stream(torch.cuda.current_stream())
+    return result
+
+
+def distillation() -> None:
+    """A loader, a teacher and a student, each on its own stream."""
+    loader, teaching = torch.cuda.Stream(), torch.cuda.Stream()
+    teacher = timm.create_model("resnet101").eval().requires_grad_(False)
+
+    def loss(student: torch.nn.Module) -> torch.Tensor:
+        side = random.choice([192, 224, 256])
+        images = aside(loader, lambda: torch.randn(random.randint(64, 128), 3, side, side))
+        wanted = aside(teaching, lambda: teacher(images))
+        return torch.nn.functional.mse_loss(student(images), wanted)
+
+    train(timm.create_model("convnext_tiny"), loss)
+
+
+def two_towers() -> None:
+    """An image and a text encoder, each with its forward and backward pass on its own stream."""
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def loss(model: torch.nn.Module) -> torch.Tensor:
+        batch = random.randint(192, 384)
+        image_tower, text_tower = model.children()
+        images = aside(streams[0], lambda: image_tower(torch.randn(batch, 3, 224, 224)).pooler_output)
+        texts = aside(streams[1], lambda: text_tower(tokens(batch, random.randint(20, 77))).pooler_output)
+        return torch.nn.functional.cross_entropy(images[:, :512] @ texts.T, torch.arange(batch))
+
+    train(torch.nn.ModuleList([hf.CLIPVisionModel(hf.CLIPVisionConfig()), hf.CLIPTextModel(hf.CLIPTextConfig())]), loss)
+
+
+def serving() -> None:
+    """Three streams take turns to decode requests of their own with one model."""
+    model = hf.OPTForCausalLM(hf.OPTConfig()).to(torch.bfloat16).eval()
+    requests: dict[torch.cuda.Stream, tuple[torch.Tensor, object] | None] = {
+        torch.cuda.Stream(): None for _ in range(3)
+    }
+    torch.cuda.synchronize()
+    for _ in range(24):
+        for stream, request in requests.items():
+            with torch.cuda.stream(stream), torch.no_grad():
+                ids, cache = request or (tokens(random.randint(16, 64), random.randint(200, 1200)), None)
+                out = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                requests[stream] = (out.logits.argmax(-1), out.past_key_values) if random.random() < 0.8 else None
+
+
 JOBS: dict[str, Job] = {
     "bert": text(lambda: hf.BertForMaskedLM(hf.BertConfig()), 32, 512),
     "t5": text(lambda: hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0)), 16, 400),
@@ -91,6 +147,11 @@ JOBS: dict[str, Job] = {
     "whisper": whisper,
     "qwen": text(qwen, 6, 1024),
     "qwen_generate": generate(qwen, 24, 900),
+    "distillation": distillation,
+    "serving": serving,
+    "two_towers": two_towers,
+    "efficientnet": vision("efficientnet_b3", 96, [224, 256, 288]),
+    "neox": text(lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**NEOX)), 12, 1024),
 }
 
 
@@ -99,28 +160,21 @@ def record(job: Job, path: Path) -> None:
     with torch.device("cuda"):
         job()
     gc.collect()
-    events = torch.cuda.memory._snapshot()["device_traces"][0]
+    with tempfile.NamedTemporaryFile() as snapshot:
+        torch.cuda.memory._dump_snapshot(snapshot.name)
+        path.write_text("\n".join(convert(Path(snapshot.name)).lines) + "\n")
     torch.cuda.memory._record_memory_history(None)
-    live: dict[int, int] = {}
-    count = 0
-    with path.open("w") as out:
-        for event in events:
-            if event["action"] == "alloc":
-                live[event["addr"]] = count
-                count += 1
-                print("a", event["size"], file=out)
-            elif event["action"] == "free_requested" and event["addr"] in live:
-                print("f", live.pop(event["addr"]), file=out)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, job in JOBS.items():
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.only:
         random.seed(name)
-        record(job, folder / f"{name}.trace")
+        record(JOBS[name], arguments.folder / f"{name}.trace")
         torch.cuda.empty_cache()
         print(name, flush=True)
 

@@ -29,7 +29,7 @@ def run(tables: Tables, *command: str | Path, **variables: str) -> None:
 
 
 def allocators(tables: Tables, programs: Path, traces: list[Path]) -> None:
-    for name in ("mila", "toolkit", "rmm"):
+    for name in ("mila", "module", "toolkit", "rmm"):
         run(tables, programs / f"bench-{name}", *traces)
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
@@ -47,13 +47,16 @@ def transfers(tables: Tables, programs: Path, _traces: list[Path]) -> None:
 
 
 def models(tables: Tables, _programs: Path, _traces: list[Path]) -> None:
-    for name, variables in (("Mila", {}), ("PyTorch", {}), ("PyTorch expandable", EXPANDABLE)):
-        run(tables, sys.executable, HERE / "pytorch_models.py", name, **variables)
+    run(tables, sys.executable, HERE / "pytorch_models.py")
 
 
 def cpu(tables: Tables, programs: Path, traces: list[Path]) -> None:
+    for name in ("glibc", "Mila", "mimalloc"):
+        run(tables, programs / "bench-cpu", name)
     for trace in traces:
-        run(tables, programs / "bench-cpu", trace)
+        # A virtual machine is slow to give pages that nobody has touched lately, so the close pair runs twice.
+        for name in ("glibc", "Mila", "mimalloc", "Mila", "mimalloc"):
+            run(tables, programs / "bench-cpu", name, trace)
 
 
 def cell(value: float | None) -> str:

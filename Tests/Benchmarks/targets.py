@@ -28,12 +28,13 @@ def higher(table: str, times: float, *rows: str) -> Target:
 
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
+WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
 TARGETS = [
     quicker("warm pair, ns", 10),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
-    *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in ("allocator", "raw", "CCCL", "pmr")),
-    quicker("warm pair, ns", 1, "Mila in PyTorch"),
-    Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
+    *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
+    *(quicker(f"{memory} pair on each thread, ns", 1) for memory in ("pinned", "managed", "CPU")),
+    Target("footprint", "1% wasted above 4 GiB", lambda row: row["peak live, GiB"] <= 4 or row["waste, %"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
     Target("footprint", "no call from the third pass", lambda row: row["driver calls, pass 3"] == 0),
     Target("footprint", "dry run within 0.5%", lambda row: abs(row["dry run over cudaMemGetInfo, %"]) <= 0.5),
@@ -43,6 +44,7 @@ TARGETS = [
     higher("device to pageable, GB/s", 3, *LARGE),
     *(higher(f"{way}, GB/s", 0.95) for way in ("pageable to device", "device to pageable")),
     *(higher(f"{way}, GB/s", 0.95) for way in ("pinned to device", "device to pinned", "device to device")),
+    *(higher(f"{way}, GB/s", 0.95) for way in ("strided on the device", "fill")),
     *(higher(f"stitched memory {use}, GB/s", 0.95) for use in ("written by a kernel", "read by a kernel", "copied")),
     quicker("pinning, ms", 5),
     quicker("pinned pair, ns", 5),

@@ -1,6 +1,7 @@
 #include <Support/Cuda.hpp>
 
 #include <future>
+#include <list>
 
 // As code that is not linked with the library calls it.
 extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture; // NOLINT(bugprone-reserved-identifier)
@@ -182,6 +183,38 @@ TEST_F(GraphFaults, Scenario08_TheMemoryGoesBackWhenTheGraphAndItsLaunchesEnd) {
     stream.synchronize();
     Device().trim();
     EXPECT_EQ(Device().statistics().heldBytes, 0U);
+}
+
+TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItUntilTheLastIsGone) {
+    const Stream stream;
+    std::shared_ptr<void> memory;
+    std::list<Graph> graphs;
+    while (graphs.size() < 3) {
+        const auto notice = Detail::announceSharedCapture(memory, [](cudaStream_t /*any*/) { return true; });
+        graphs.emplace_back(stream.get(), [&] { useBlock(Device(), stream, stream.get()); });
+    }
+    EXPECT_EQ(Device().statistics().heldBytes, bytes);
+    memory.reset();
+    graphs.pop_front();
+    graphs.pop_back();
+    expectOwnMemory(graphs.front(), Device(), stream);
+}
+
+TEST_F(GraphFaults, Scenario08_AGraphLaunchesWhileAnotherThreadFencesItsStream) {
+    const Stream capturing;
+    const Stream stream;
+    const std::jthread fencer([timeline = StreamRef(stream).timeline()](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+            timeline->poll(timeline->now());
+            std::this_thread::yield();
+        }
+    });
+    for (int round = 0; round < (Gpu::simulation() != nullptr ? 20 : 4000) && !HasFailure(); ++round) {
+        const Graph graph(capturing.get(), [&] { useBlock(Device(), capturing, capturing.get()); });
+        for (int launch = 0; launch < 4; ++launch) {
+            graph.launch(stream.get());
+        }
+    }
 }
 
 } // namespace

@@ -134,6 +134,27 @@ TEST(Pool, StitchesFreePagesInsteadOfGrowing) {
     EXPECT_EQ(run.pool().statistics().driverCalls, calls);
 }
 
+TEST(Pool, KeepsOnlySoManyStitches) {
+    Mila::Tool::DryRun run(1);
+    std::mt19937_64 random(1);
+    std::vector<void*> blocks(128);
+    std::ranges::generate(blocks, [&] { return run.allocate(16 * mebi, 0); });
+    const auto mappingsAfter = [&](int rounds) {
+        constexpr std::size_t pieces = 8;
+        for (; rounds > 0; --rounds) {
+            std::ranges::shuffle(blocks, random);
+            std::for_each_n(blocks.begin(), pieces, [&](void* block) { run.deallocate(block, 16 * mebi, 0); });
+            run.deallocate(run.allocate(pieces * 16 * mebi, 0), pieces * 16 * mebi, 0);
+            std::generate_n(blocks.begin(), pieces, [&] { return run.allocate(16 * mebi, 0); });
+        }
+        return run.pool().statistics().mappings;
+    };
+    run.pool().setLimit(run.pool().heldBytes()); // Or it would grow until a hole fits.
+    const std::size_t early = mappingsAfter(1000);
+    EXPECT_GT(early, 1000U);
+    EXPECT_LT(mappingsAfter(2000), early + early / 8);
+}
+
 TEST(Pool, HoldsOnePageForOneSmallBlock) {
     Mila::Tool::DryRun run(1);
     run.allocate(400, 0);

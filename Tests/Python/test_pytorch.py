@@ -71,6 +71,28 @@ def test_scenario33_a_graph_keeps_its_memory_until_it_is_gone(torch):
     assert torch.cuda.memory_reserved() <= held + 2 * MEBI
 
 
+def test_scenario33_graphs_that_share_a_pool_share_their_temporaries(torch):
+    source = block(torch, 64, 1)
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    pool = torch.cuda.graph_pool_handle()
+    graphs, results = [torch.cuda.CUDAGraph() for _ in range(8)], []
+    for factor, graph in enumerate(graphs):
+        with torch.cuda.graph(graph, pool=pool):
+            results.append((source * factor).max())
+    assert torch.cuda.memory_reserved() < held + 128 * MEBI
+    del graphs[0]
+    torch.cuda.empty_cache()
+    other = block(torch, 64, 9)
+    for graph in graphs:
+        graph.replay()
+    assert [result.item() for result in results[1:]] == list(range(1, 8))
+    assert other.min().item() == other.max().item() == 9
+    del graph, graphs, results, other
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= held + 2 * MEBI
+
+
 def test_scenario33_graphed_training_matches_eager_training(torch):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).cuda()
     inputs = torch.randn(16, 64, device="cuda")

@@ -189,9 +189,11 @@ void addVirtualMemory(Driver& cu) {
                    unsigned long long /*flags*/) { return call([=] { return mapPage(address, bytes, page); }); };
     cu.MemSetAccess = [](CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* readers, std::size_t count) {
         return call([=] {
-            std::for_each_n(readers, count, [=](const auto& reader) {
-                machine().regions.at(address).readers.insert(reader.location.id);
-            });
+            for (CUdeviceptr at = address; at != address + bytes; at += machine().regions.at(at).bytes) {
+                std::for_each_n(readers, count, [=](const auto& reader) {
+                    machine().regions.at(at).readers.insert(reader.location.id);
+                });
+            }
             return mprotect(toPointer(address), bytes, PROT_READ | PROT_WRITE), CUDA_SUCCESS;
         });
     };

@@ -201,13 +201,6 @@ void addStreamFunctions(Driver& cu) {
             return CUDA_SUCCESS;
         });
     };
-    cu.StreamQuery = [](CUstream stream) {
-        return call([=] {
-            const auto queue = machine().queueOf(stream);
-            const CUresult result = queue->capture ? spoil(*queue->capture) : machine().forbiddenInCapture();
-            return result == CUDA_SUCCESS && !queue->work.empty() ? CUDA_ERROR_NOT_READY : result;
-        });
-    };
     cu.StreamSynchronize = [](CUstream stream) {
         return call([=] {
             const auto queue = machine().queueOf(stream);

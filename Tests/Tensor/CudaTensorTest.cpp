@@ -22,6 +22,15 @@ TEST_F(CudaTensor, GoesToManagedMemory) { expectTransfersFromAll<Managed>(Stream
 TEST_F(CudaTensor, GoesToCpuMemory) { expectTransfers<Cpu, Device, Pinned, Managed>(Stream()); }
 TEST_F(CudaTensor, GoesToAUsersDevice) { expectTransfers<ForeignResource, Device, Pinned, Managed>(Stream()); }
 
+TEST_F(CudaTensor, APageableCopyGoesRoundItsStagingMemory) {
+    const Stream stream;
+    const auto values = counting(35 * mebi + 77);
+    for (int round = 0; round < 2; ++round) {
+        EXPECT_TRUE(contents<int>(bufferOf<Device>(values, Shape(values.size()), stream), stream) == values);
+    }
+    EXPECT_LE(Pinned().statistics().peakHeldBytes, 64 * mebi);
+}
+
 TEST_F(CudaTensor, ReachesPastFourGibibytesAndTwoToTheThirtySecondElements) {
     constexpr std::size_t count = 4 * gibi + 100;
     const Stream stream;

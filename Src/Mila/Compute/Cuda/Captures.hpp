@@ -3,6 +3,7 @@
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
+#include <list>
 #include <map>
 #include <mutex>
 #include <set>
@@ -42,7 +43,11 @@ public:
     /// Notes that a capture may begin unseen, on any stream, while the result lives.
     [[nodiscard]] std::shared_ptr<void> announce();
 
-    /// Whether that is so. Call it under `holdOff`.
+    /// As `announce`. The captures on streams for which `belongs` holds use `memory`, which is made if it is null.
+    [[nodiscard]] std::shared_ptr<void> announceShared(std::shared_ptr<void>& memory,
+                                                       std::function<bool(CUstream)> belongs);
+
+    /// Whether a capture is announced. Call it under `holdOff`.
     [[nodiscard]] bool anyAnnounced() const noexcept { return announced_ > 0; }
 
     /// Counts a capture that someone else began, for as long as the result lives.
@@ -57,6 +62,7 @@ public:
 
 private:
     class GraphTimeline;
+    struct GraphMemory;
 
     /// A handle, and the thread if the handle means another stream in each.
     using StreamKey = std::pair<CUstream, std::thread::id>;
@@ -68,11 +74,17 @@ private:
 
     struct Graph {
         cuuint64_t id;
-        std::map<StreamKey, std::shared_ptr<GraphTimeline>> streams;
+        std::shared_ptr<GraphMemory> memory;
+    };
+
+    struct Sharer {
+        std::shared_ptr<GraphMemory> memory;
+        std::function<bool(CUstream)> belongs;
     };
 
     static StreamKey keyOf(CUstream stream) noexcept;
-    static Graph* watch(CUgraph graph, cuuint64_t id);
+    std::shared_ptr<GraphMemory> memoryFor(CUstream stream);
+    static Graph* watch(CUgraph graph, Graph record);
     static void graphDied(void* graph);
 
     std::shared_mutex gate_;
@@ -82,6 +94,8 @@ private:
     std::map<StreamKey, Open> open_;
     std::multiset<std::thread::id> announcers_;
     std::map<cuuint64_t, Graph*> graphs_;
+    std::mutex sharersMutex_; ///< Held over driver calls, and so never taken by `graphDied`.
+    std::list<Sharer> sharers_;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -65,7 +65,6 @@ namespace Mila::Dnn::Compute::Detail {
     X(StreamGetCtx, 9020)                     \
     X(StreamGetId, 12000)                     \
     X(StreamIsCapturing, 10000)               \
-    X(StreamQuery, 2000)                      \
     X(StreamSynchronize, 2000)                \
     X(StreamWaitEvent, 3020)                  \
     X(ThreadExchangeStreamCaptureMode, 10010) \

@@ -74,6 +74,12 @@ std::shared_ptr<void> announceCapture() {
     return processWide<Captures>().announce();
 }
 
+std::shared_ptr<void> Detail::announceSharedCapture(std::shared_ptr<void>& memory,
+                                                    std::function<bool(CUstream)> belongs) {
+    StreamTimeline::beforeCapture(nullptr);
+    return processWide<Captures>().announceShared(memory, std::move(belongs));
+}
+
 Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
     check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING),
           "cuEventCreate");

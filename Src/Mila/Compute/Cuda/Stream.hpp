@@ -3,6 +3,7 @@
 #include <Mila/Compute/Cuda/CudaError.hpp>
 #include <Mila/Compute/Cuda/StreamRef.hpp>
 
+#include <functional>
 #include <utility>
 
 struct CUevent_st;
@@ -23,6 +24,11 @@ void awaitAllWork() noexcept;
 
 /// Makes later work on `second` wait for what is queued on `first`. Default streams are those of `device`.
 void orderStreams(const StreamRef& first, const StreamRef& second, int device);
+
+/// As `announceCapture`, for graphs that never run at once: all that are captured with one `memory` reuse each
+/// other's freed blocks. It starts as null. `belongs` tells the streams of this capture.
+[[nodiscard]] std::shared_ptr<void> announceSharedCapture(std::shared_ptr<void>& memory,
+                                                          std::function<bool(CUstream_st*)> belongs);
 
 /// Makes the device current until the result is destroyed.
 [[nodiscard]] std::shared_ptr<void> bindDevice(int device);

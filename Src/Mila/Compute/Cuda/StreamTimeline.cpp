@@ -191,9 +191,9 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
         const std::scoped_lock lock(mutex_);
         const ContextScope scope(context());
         if (ticket > fences_.recorded() && handle_ != nullptr && !processWide<Captures>().anyAnnounced()) {
-            if (const Ticket queued = cut(); !capturing(handle_) && scope->StreamQuery(handle_) == CUDA_SUCCESS) {
-                advance(queued); // An idle stream needs no event, which would take microseconds to complete.
-            } else if (const CUresult result = record(handle_, queued); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
+            // cuStreamQuery would be quicker. But with driver 580 it makes another thread's launch on that
+            // stream fail, if the graph holds a user object, as those that allocate do.
+            if (const CUresult result = record(handle_, cut()); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
                 check(result, "cuEventRecord");
             }
         }

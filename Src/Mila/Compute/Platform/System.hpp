@@ -10,6 +10,7 @@
 /// Everything that the library asks of the operating system.
 namespace Mila::Dnn::Compute::Detail::System {
 
+inline constexpr std::size_t pageBytes = 4096; ///< The smallest that there is.
 inline constexpr std::size_t hugePageBytes = std::size_t{2} << 20;
 
 /// Inaccessible address space that starts on a huge page. Throws `std::bad_alloc`.

@@ -61,7 +61,7 @@ public:
     }
 
     /// The free blocks from about `size` up, smallest first and the tail last.
-    [[nodiscard]] std::vector<Block*> holes(std::size_t size = 0) const {
+    [[nodiscard]] std::vector<Block*> holes(std::size_t size = 0) {
         std::vector<Block*> all;
         heap_.findIf(size, [&all](Block& hole) {
             all.push_back(&hole);
@@ -73,15 +73,46 @@ public:
     /// Adds free memory. If `grown`, the arena now grows at its end.
     void receive(Extent extent, bool grown) { heap_.give(heap_.add(extent, grown)); }
 
+    /// Adds memory that is one used block, whose key is its first aligned address.
+    Block* receiveInUse(Extent extent, std::size_t alignment) {
+        Block* block = heap_.add(extent, false);
+        block->key = roundUp(block->address, alignment);
+        return block;
+    }
+
     /// Takes part of a free block out of the arena.
     Extent surrender(Block* hole, Span span) { return heap_.remove(heap_.take(hole, span)); }
+
+    /// Takes out one hole's worth of `size`, or else the largest holes up to `missing`.
+    std::vector<Extent> surrenderFor(std::size_t size, std::size_t missing, std::size_t granularity) {
+        if (Block* hole = heap_.findThoroughly(size)) {
+            const Address end = std::min(hole->end(), roundUp(hole->address + size, granularity));
+            return {surrender(hole, {hole->address, end - hole->address})};
+        }
+        std::vector<Extent> taken;
+        for (auto all = holes(); missing > 0 && !all.empty(); all.pop_back()) {
+            missing -= std::min(missing, taken.emplace_back(surrender(all.back(), *all.back())).size);
+        }
+        return taken;
+    }
+
+    /// Takes out every hole that is large, or that may merge with another arena's.
+    std::vector<Extent> surrenderAllButPockets() {
+        std::vector<Extent> taken;
+        for (Block* hole : holes()) {
+            if (hole->size >= smallBytes || ExtentHeap::atEdge(*hole)) {
+                taken.push_back(surrender(hole, *hole));
+            }
+        }
+        return taken;
+    }
 
     ExtentHeap& heap() noexcept { return heap_; }
     StitchCache& stitches() noexcept { return stitches_; }
     BlockTable& live() noexcept { return live_; }
 
     [[nodiscard]] std::size_t metadataBytes() const noexcept {
-        return sizeof(Arena) + store_.bytes() + live_.bytes() + stitches_.bytes();
+        return sizeof(Arena) + heap_.recordBytes() + live_.bytes() + stitches_.bytes();
     }
 
 private:
@@ -99,8 +130,7 @@ private:
     }
 
     BlockTable live_;
-    BlockStore store_;
-    ExtentHeap heap_{store_};
+    ExtentHeap heap_;
     StitchCache stitches_{heap_};
 };
 

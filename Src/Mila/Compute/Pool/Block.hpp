@@ -42,7 +42,7 @@ struct Block : Extent {
     Block* before = nullptr; ///< Neighbours by address. An edge block stands at each end.
     Block* after = nullptr;
     Block* next = nullptr; ///< In the bin, the table's bucket or the spare list.
-    Block* previous = nullptr; ///< In the bin.
+    Block** link = nullptr; ///< What points at it in the bin.
     Address key = 0; ///< The address that the user holds.
     std::size_t requested = 0;
     Stitch* stitch = nullptr; ///< Set on the first piece of a stitched allocation.

@@ -8,12 +8,11 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// Finds a live block from the user's address. Chains run through the blocks, so nothing is allocated.
+/// Finds a block by its key. Chains run through the blocks, so nothing is allocated.
 class BlockTable {
 public:
     void insert(Block* block) {
-        count_.add(1);
-        if (count_.get() > mostBlocks_) [[unlikely]] {
+        if (count_.add(1) > mostBlocks_) [[unlikely]] {
             grow();
         }
         link(block);
@@ -28,9 +27,9 @@ public:
         return link;
     }
 
-    void erase(Block** link) noexcept {
-        *link = (*link)->next;
+    Block* erase(Block** link) noexcept {
         count_.subtract(1);
+        return std::exchange(*link, (*link)->next);
     }
 
     template <class Visitor> void forEach(Visitor visit) const {
@@ -49,13 +48,13 @@ private:
     static constexpr std::size_t bucketsPerBlock = 8;
     static constexpr unsigned firstBits = 8;
 
-    [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return (key * 0x9E3779B97F4A7C15U) >> shift_; }
+    [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return (key * 0x9E3779B97F4A7C15U >> 36) & mask_; }
 
     void link(Block* block) noexcept { block->next = std::exchange(buckets_[bucketOf(block->key)], block); }
 
     [[gnu::noinline]] void grow() {
         const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));
-        --shift_;
+        mask_ = buckets_.size() - 1;
         mostBlocks_ *= 2;
         for (Block* block : old) {
             while (block != nullptr) {
@@ -65,7 +64,7 @@ private:
     }
 
     std::vector<Block*> buckets_ = std::vector<Block*>(std::size_t{1} << firstBits);
-    unsigned shift_ = 64 - firstBits;
+    std::size_t mask_ = buckets_.size() - 1;
     Counter count_;
     std::size_t mostBlocks_ = buckets_.size() / bucketsPerBlock;
 };

@@ -10,7 +10,14 @@ class Counter {
 public:
     [[nodiscard]] std::size_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
     void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
-    void add(std::size_t value) noexcept { set(get() + value); }
+
+    /// Returns the sum.
+    std::size_t add(std::size_t value) noexcept {
+        value += get();
+        set(value);
+        return value;
+    }
+
     void subtract(std::size_t value) noexcept { set(get() - value); }
 
 private:

@@ -44,12 +44,21 @@ public:
         }
     }
 
-    /// Adds the last fence of each timeline that a block waits for.
-    void listFences(std::vector<Fence>& fences) const {
+    /// The last fence of each timeline that a block waits for.
+    [[nodiscard]] std::vector<Fence> fences() const {
+        std::vector<Fence> last;
         for (const auto& [timeline, entries] : queues_) {
             if (!entries.empty()) {
-                fences.push_back({timeline, entries.back().ticket});
+                last.push_back({timeline, entries.back().ticket});
             }
+        }
+        return last;
+    }
+
+    /// Clears the blocks' own tickets, when their lane changes timelines.
+    void forgetTickets() noexcept {
+        for (const Queue& queue : queues_) {
+            std::ranges::for_each(queue.entries, [](const Entry& entry) { entry.block->freedAt = 0; });
         }
     }
 

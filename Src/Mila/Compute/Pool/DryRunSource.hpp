@@ -19,7 +19,8 @@ public:
         return 0;
     }
 
-    void map(Address /*address*/, std::size_t /*bytes*/, Handle /*page*/) override { countCalls(2); }
+    void map(Address /*address*/, std::size_t /*bytes*/, Handle /*page*/) override { countCalls(); }
+    void enable(Address /*address*/, std::size_t /*bytes*/) override { countCalls(); }
     void unreserve(Address /*address*/, std::size_t /*bytes*/) noexcept override { countCalls(); }
     void destroy(Handle /*page*/) noexcept override { countCalls(); }
     void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept override { countCalls(); }

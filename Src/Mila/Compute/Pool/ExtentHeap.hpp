@@ -1,17 +1,13 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Counter.hpp>
+#include <Mila/Compute/Pool/BlockTable.hpp>
 #include <Mila/Compute/Pool/Heap.hpp>
-
-#include <unordered_map>
 
 namespace Mila::Dnn::Compute::Detail {
 
 /// A heap that address ranges can join and leave. Ranges that touch merge into one extent.
 class ExtentHeap : public Heap {
 public:
-    using Heap::Heap;
-
     /// Adds a range, as one used block. If `grown`, the heap now grows at its end.
     Block* add(Extent extent, bool grown) {
         setTop(nullptr);
@@ -55,6 +51,15 @@ public:
         return extent;
     }
 
+    /// Makes the heap grow at this address, whenever an extent of its own ends there.
+    void growAt(Address address) {
+        topAddress_ = address;
+        restoreTop();
+    }
+
+    /// Whether the block is the first or last of its extent.
+    static bool atEdge(const Block& block) noexcept { return block.before->size == 0 || block.after->size == 0; }
+
     /// All that it has, used or free. Any thread may ask.
     [[nodiscard]] std::size_t bytes() const noexcept { return bytes_.get(); }
 
@@ -65,27 +70,25 @@ public:
     }
 
 private:
-    using Edges = std::unordered_map<Address, Block*>;
-
-    Block* makeEdge(Edges& edges, Address address, void* origin) {
+    Block* makeEdge(BlockTable& edges, Address address, void* origin) {
         Block* edge = store().get();
+        edge->size = 0;
         edge->origin = origin;
-        return edges[address] = edge;
+        edge->key = address;
+        edges.insert(edge);
+        return edge;
     }
 
-    static Block* takeEdge(Edges& edges, Address address, const void* origin) {
-        const auto found = edges.find(address);
-        return found != edges.end() && found->second->origin == origin ? edges.extract(found).mapped() : nullptr;
+    static Block* takeEdge(BlockTable& edges, Address address, const void* origin) {
+        Block** found = edges.find(address);
+        return *found != nullptr && (*found)->origin == origin ? edges.erase(found) : nullptr;
     }
 
-    void restoreTop() {
-        const auto found = ends_.find(topAddress_);
-        setTop(found != ends_.end() ? found->second : nullptr);
-    }
+    void restoreTop() { setTop(*ends_.find(topAddress_)); }
 
     Counter bytes_;
-    Edges starts_;
-    Edges ends_;
+    BlockTable starts_;
+    BlockTable ends_;
     Address topAddress_ = 0;
 };
 

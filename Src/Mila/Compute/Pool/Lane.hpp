@@ -6,6 +6,7 @@
 #include <Mila/Compute/Pool/Timeline.hpp>
 
 #include <chrono>
+#include <span>
 
 namespace Mila::Dnn::Compute {
 class Pool;
@@ -13,6 +14,8 @@ class Pool;
 namespace Detail {
 
 struct Range;
+
+using Clock = std::chrono::steady_clock;
 
 /// One timeline's share of a pool.
 ///
@@ -50,15 +53,14 @@ public:
 
     /// Ends the life of the block that `link` points at.
     [[gnu::always_inline]] Block* dismiss(Block** link) noexcept {
-        Block* block = *link;
-        arena.live().erase(link);
+        Block* block = arena.live().erase(link);
         liveBytes.subtract(block->requested);
         return block;
     }
 
     /// Makes a block free, now that it waits for no other timeline.
     void release(Block* block) noexcept {
-        lastFree = std::max(lastFree, std::min(block->freedAt, timeline->now())); // It may be an earlier timeline's.
+        lastFree = std::max(lastFree, block->freedAt);
         arena.give(block);
     }
 
@@ -82,19 +84,34 @@ public:
 
     /// Releases the deferred blocks whose work has ended. Takes the lock itself.
     void collect() {
-        std::vector<Fence> fences;
-        {
+        if (const auto fences = deferredFences(); !fences.empty()) {
+            anyPending(fences);
             const Guard guard(lock);
-            deferred.listFences(fences);
+            deferred.drain([this](Block* block) { release(block); });
         }
-        if (fences.empty()) {
-            return;
+    }
+
+    /// Whether none of the fences is pending after `patience`, which should be what an idle device needs to
+    /// answer. A busy one is waited for only a tenth of the time.
+    bool passPromptly(std::span<const Fence> fences, Clock::duration patience) {
+        if (!anyPending(fences)) {
+            return true;
         }
-        for (const Fence& fence : fences) {
-            static_cast<void>(fence.poll());
+        if (const auto start = Clock::now(); start > busyUntil.load()) {
+            while (Clock::now() < start + patience) {
+                if (!anyPending(fences)) {
+                    return true;
+                }
+            }
+            busyUntil = start + 10 * patience;
         }
+        return false;
+    }
+
+    /// The last fence of each timeline that a deferred block waits for. Takes the lock itself.
+    std::vector<Fence> deferredFences() {
         const Guard guard(lock);
-        deferred.drain([this](Block* block) { release(block); });
+        return deferred.fences();
     }
 
     /// What must pass before the free blocks may leave. Takes the lock itself.
@@ -120,7 +137,6 @@ public:
     Counter allocations;
     std::size_t collectAbove = std::numeric_limits<std::size_t>::max();
     DeferredFrees deferred;
-    std::chrono::steady_clock::time_point deviceBusyUntil;
     std::unordered_map<const Block*, std::vector<std::shared_ptr<Timeline>>> otherUsers;
     Arena arena;
 
@@ -130,6 +146,7 @@ public:
 
     std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
     std::size_t allocationsWhenIdle = 0;
+    std::atomic<Clock::time_point> busyUntil{};
     std::atomic<int> threadsInNeed{0};
     std::atomic<const void*> lastThreadInNeed{nullptr};
 };

@@ -37,15 +37,38 @@ public:
         if (lane != nullptr && byTimeline_.erase(ended.get()) != 0) {
             const Lane::Guard guard(lane->lock);
             lane->timeline = timeline.shared_from_this();
-            lane->lastFree = 0;
-            lane->arena.live().forEach([&, heir = lane](Block& block) { heir->share(&block, everything); });
+            lane->lastFree = 0; // Tickets start anew.
+            lane->deferred.forgetTickets();
+            lane->arena.live().forEach([&, heir = lane](Block& block) {
+                block.freedAt = 0;
+                heir->share(&block, everything);
+            });
             return *(byTimeline_[&timeline] = lane);
         }
-        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);
-        fresh.nextInPool = first_.load();
-        first_.store(&fresh);
-        return *(byTimeline_[&timeline] = &fresh);
+        return *(byTimeline_[&timeline] = &add(pool, timeline, inOrder));
     }
+
+    /// This thread's lane for calls without a stream, or null if it has yet to be opened.
+    [[nodiscard]] Lane* streamless() const noexcept {
+        return streamless_[seat() % streamless_.size()].load(std::memory_order_acquire);
+    }
+
+    /// Opens that lane. All threads start in one, which is tightest, and move on when they meet another there.
+    Lane& openStreamless(const Pool* pool, Timeline& everything) {
+        Lane* lane = streamless();
+        if (lane != nullptr && lane->threadsInNeed == 0) {
+            return *lane;
+        }
+        const std::scoped_lock lock(mutex_);
+        seat() = lane != nullptr ? ++lastSeat_ : seat();
+        if (streamless() == nullptr) {
+            streamless_[seat() % streamless_.size()] = &add(pool, everything, false);
+            streamlessCount_.add(1);
+        }
+        return *streamless();
+    }
+
+    [[nodiscard]] std::size_t streamlessCount() const noexcept { return streamlessCount_.get(); }
 
     /// Calls `visit(lane, link)` on the live block at `key`, with its lane locked. False if there is none.
     template <class Visitor> bool withBlock(Address key, Lane* likely, Visitor visit) {
@@ -109,6 +132,18 @@ public:
     std::mutex& mutex() noexcept { return mutex_; }
 
 private:
+    static std::size_t& seat() noexcept {
+        thread_local std::size_t number = 0;
+        return number;
+    }
+
+    Lane& add(const Pool* pool, Timeline& timeline, bool inOrder) {
+        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);
+        fresh.nextInPool = first_.load();
+        first_.store(&fresh);
+        return fresh;
+    }
+
     std::pair<Lane*, std::shared_ptr<Timeline>> findEnded() const {
         for (Lane& lane : *this) {
             const auto timeline = lane.freeFence().timeline;
@@ -124,6 +159,9 @@ private:
     std::atomic<Lane*> first_{nullptr};
     std::unordered_map<const Timeline*, Lane*> byTimeline_;
     std::array<std::atomic<Lane*>, 1024> homes_{}; ///< Where a block near an address was last found.
+    std::array<std::atomic<Lane*>, 32> streamless_{};
+    std::size_t lastSeat_ = 0;
+    Counter streamlessCount_;
     Counter peakLive_;
     std::uint64_t shares_ = 0;
 };

@@ -38,6 +38,8 @@ public:
     virtual Handle create(std::size_t /*bytes*/) { return 0; }
     virtual void destroy(Handle /*page*/) noexcept {}
     virtual void map(Address /*address*/, std::size_t /*bytes*/, Handle /*page*/) {}
+    /// Called on a run of newly mapped pages, before any is used.
+    virtual void enable(Address /*address*/, std::size_t /*bytes*/) {}
     virtual void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept {}
 
     /// Called after a trim, to finish any release that the system refused.

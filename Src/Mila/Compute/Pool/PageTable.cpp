@@ -31,6 +31,7 @@ Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size
     while (target->top < grown.end()) {
         addPage(target, std::min(step, grown.end() - target->top));
     }
+    source_->enable(grown.address, grown.size);
     rollback.cancel();
     if (!segmented()) {
         hold(0);
@@ -161,6 +162,7 @@ std::unique_ptr<Stitch> PageTable::stitch(std::span<const Span> pieces) {
         mappings_.add(1);
         at += page->size;
     }
+    source_->enable(made->mapping.address, made->mapping.size);
     rollback.cancel();
     return made;
 }

@@ -1,6 +1,7 @@
 // A pool's life, its slow paths and its reports.
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Rollback.hpp>
 
 #include <fmt/format.h>
 
@@ -37,7 +38,7 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
       capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().count),
       layout_(source->shape().layout), reuse_(settings.reuse), name_(std::move(settings.name)),
       everything_(std::move(settings.everything)), source_(std::move(source)),
-      unordered_(&lanes_.open(this, *everything_, false, *everything_)), pages_(*source_, [this](Span span) {
+      unordered_(&lanes_.openStreamless(this, *everything_)), pages_(*source_, [this](Span span) {
           const std::scoped_lock lock(lostMutex_);
           return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
       }) {
@@ -68,7 +69,9 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
     }
     const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
     const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
-    const Request request{laneOf(timeline), bytes, alignment, size + slack};
+    const Request request{laneOf(timeline), bytes, alignment, size + slack, &timeline == everything_.get()};
+    ++request.lane.threadsInNeed;
+    const Rollback atEnd([&] { --request.lane.threadsInNeed; });
     if (layout_ == Layout::stitchedRange && !request.lane.inOrder) {
         collectPromptly(request.lane);
     } else {
@@ -105,7 +108,14 @@ void* Pool::serve(const Request& request, bool underPressure) {
     return lane.admit(block, request.bytes);
 }
 
+Lane* Pool::streamlessLane(const Timeline& timeline) const noexcept {
+    return &timeline == everything_.get() && layout_ != Layout::exact ? lanes_.streamless() : nullptr;
+}
+
 Lane& Pool::laneOf(Timeline& timeline) {
+    if (&timeline == everything_.get()) {
+        return lanes_.openStreamless(this, timeline);
+    }
     if (Lane* lane = cachedLane(timeline)) {
         return *lane;
     }
@@ -138,7 +148,7 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
         };
         block->freedAt = home.inOrder ? home.timeline->now() : 0;
         await(timeline);
-        if (&home != unordered_ && home.timeline.get() != &timeline) {
+        if (home.timeline != everything_ && home.timeline.get() != &timeline) {
             await(*home.timeline);
         }
         if (std::exchange(block->shared, false)) {
@@ -164,12 +174,11 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
     const bool live = lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
-        if (&timeline == home.timeline.get() && &home != unordered_) {
+        if (&timeline == home.timeline.get() && home.timeline != everything_) {
             return;
         }
-        // The lane may have changed timelines since, and tickets start anew.
-        if (const auto ticket = std::min((*link)->freedAt, home.lastFree); !home.timeline->reached(ticket)) {
-            earlierWork = Fence{home.timeline, ticket};
+        if (!home.timeline->reached((*link)->freedAt)) {
+            earlierWork = Fence{home.timeline, (*link)->freedAt};
         }
         if (std::erase_if(home.otherUsers[*link], [](const auto& user) { return user->ended(); }) != 0) {
             home.share(*link, *everything_);

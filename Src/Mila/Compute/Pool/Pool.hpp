@@ -143,6 +143,7 @@ private:
         std::size_t bytes;
         std::size_t alignment;
         std::size_t size; ///< Rounded, with room to align.
+        bool streamless;
     };
 
     struct RetiredStitch {
@@ -156,7 +157,7 @@ private:
 
     [[nodiscard]] Lane* cachedLane(const Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes_[slot_].load(std::memory_order_acquire);
-        return lane != nullptr && lane->pool == this ? lane : nullptr;
+        return lane != nullptr && lane->pool == this ? lane : streamlessLane(timeline);
     }
 
     [[nodiscard]] Lane* fastLane(const Timeline& timeline) const noexcept {
@@ -171,6 +172,7 @@ private:
 
     // Pool.cpp
     void notePeak(Lane& lane);
+    [[nodiscard, gnu::cold]] Lane* streamlessLane(const Timeline& timeline) const noexcept;
     Lane& laneOf(Timeline& timeline);
     void* serve(const Request& request, bool underPressure = false);
     void reportInvalidFree(const void* pointer, const std::string& reason) noexcept;
@@ -179,14 +181,18 @@ private:
 
     // PoolGrowth.cpp
     void* supplyAndServe(const Request& request, bool underPressure);
+    [[nodiscard]] bool stitches(std::size_t size) const noexcept;
     [[nodiscard]] bool bloated(std::size_t request, std::size_t share) const noexcept;
     void* serveExactly(const Request& request);
     void supply(Lane& lane, std::size_t size, bool underPressure);
-    bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
     Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
     void checkLimit(std::size_t growth) const;
     void collectPromptly(Lane& lane);
     void* awaitOwnFrees(const Request& request);
+
+    // PoolLending.cpp
+    void gather(Lane& lane);
+    bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
 
     // PoolExtension.cpp
     void* withRoom(std::size_t bytes, const std::function<void*()>& attempt);
@@ -211,10 +217,11 @@ private:
     std::shared_ptr<Timeline> everything_;
     std::unique_ptr<PageSource> source_;
     Detail::LaneSet lanes_;
-    Lane* unordered_; ///< The lane of `everything_`. No queued work touches its free blocks.
+    Lane* unordered_; ///< A lane of `everything_`, in which idle memory merges. No work touches its free blocks.
     std::atomic<std::size_t> limit_{noLimit};
     std::atomic<std::uint64_t> invalidFrees_{0};
     std::atomic<std::size_t> rangesInFlight_{0};
+    std::atomic<bool> streamsOverlap_{false}; ///< Since the last trim, a lane has wanted a busy lane's memory.
 
     // Locks are taken in this order, and then the lane set's and a lane's. A free never takes the first.
     std::mutex growthMutex_;

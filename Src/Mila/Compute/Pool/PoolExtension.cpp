@@ -39,9 +39,7 @@ void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline
         std::weak_ptr<Range> target = range;
         const Extent extent = pages_.grow(target, pagesFor(bytes), bytes);
         const Lane::Guard guard(lane.lock);
-        Block* block = lane.arena.heap().add(extent, false);
-        block->key = block->address;
-        return lane.admit(block, bytes);
+        return lane.admit(lane.arena.receiveInUse(extent, 1), bytes);
     });
     watchPeak(lane);
     processWide<Recorder>().allocated(name_, pointer, bytes, timeline);

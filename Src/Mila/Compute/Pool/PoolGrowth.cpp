@@ -3,14 +3,11 @@
 #include <Mila/Compute/Pool/Rollback.hpp>
 #include <Mila/Compute/Pool/StitchPlan.hpp>
 
-#include <chrono>
-
 namespace Mila::Dnn::Compute {
 namespace {
 
 using namespace Detail;
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 // Shares of what the pool holds, as divisors.
 constexpr std::size_t negligibleShare = 1024;
@@ -18,67 +15,18 @@ constexpr std::size_t deferredShare = 8;
 constexpr std::size_t growthShare = 384;
 constexpr std::size_t segmentShare = 64;
 
-constexpr std::size_t leftToOtherThreads = 128 * mebibyte;
 constexpr auto idleDeviceAnswers = 200us;
 constexpr auto patienceWithOwnFrees = 50ms;
 constexpr std::size_t deferredBytesTolerated = 64 * mebibyte;
 
-bool anyPending(const std::vector<Fence>& fences) {
-    return std::ranges::count(fences, Timeline::Progress::pending, &Fence::poll) != 0;
-}
-
-/// Whether another thread would only come to take this memory back: it has little, or is allocating now.
-bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
-    const void* thread = lane.lastThreadInNeed;
-    if (thread == nullptr || thread == BiasedLock::thisThread() || lanes.hasClosed(lane)) {
-        return false;
-    }
-    if (lane.spareBytes() <= leftToOtherThreads || lane.threadsInNeed > 0) {
-        return true;
-    }
-    const std::size_t before = lane.allocations.get();
-    for (const auto until = Clock::now() + 20us; before != lane.allocationsWhenIdle && Clock::now() < until;) {
-        if (lane.allocations.get() != before) {
-            return true;
-        }
-    }
-    lane.allocationsWhenIdle = before;
-    return false;
-}
-
-/// Takes one hole's worth of `size` out of a locked lane, or else its largest holes up to `missing`.
-std::vector<Extent> surrender(Lane& lender, std::size_t size, std::size_t missing, std::size_t granularity) {
-    const auto takeFront = [&](Block* hole, std::size_t bytes) {
-        const Address end = std::min(hole->end(), roundUp(hole->address + bytes, granularity));
-        return lender.arena.surrender(hole, {hole->address, end - hole->address});
-    };
-    if (Block* hole = lender.arena.heap().findThoroughly(size)) {
-        return {takeFront(hole, size)};
-    }
-    std::vector<Extent> taken;
-    for (auto holes = lender.arena.holes(); missing > 0 && !holes.empty(); holes.pop_back()) {
-        missing -= std::min(missing, taken.emplace_back(takeFront(holes.back(), holes.back()->size)).size);
-    }
-    return taken;
-}
-
 } // namespace
 
 // An idle device answers within microseconds. Waiting for that, whenever no hole fits or much is deferred,
-// makes a workload repeat its layout, and so its stitches. A busy device is waited for only now and then.
+// makes a workload repeat its layout, and so its stitches.
 void Pool::collectPromptly(Lane& lane) {
-    std::vector<Fence> fences;
-    const auto start = Clock::now();
-    if (const Lane::Guard guard(lane.lock); start > lane.deviceBusyUntil) {
-        lane.deferred.listFences(fences);
-    }
-    bool busy = false;
-    while (!busy && anyPending(fences)) {
-        busy = Clock::now() > start + idleDeviceAnswers;
-    }
+    lane.passPromptly(lane.deferredFences(), idleDeviceAnswers);
     lane.collect();
     const Lane::Guard guard(lane.lock);
-    lane.deviceBusyUntil = busy ? start + 10 * idleDeviceAnswers : lane.deviceBusyUntil;
     lane.collectAbove =
         lane.deferred.bytes() + std::max(std::bit_floor(pages_.held()) / deferredShare, deferredBytesTolerated);
 }
@@ -87,14 +35,19 @@ void Pool::collectPromptly(Lane& lane) {
 // The wait is bounded, because the work may be waiting for this very thread.
 void* Pool::awaitOwnFrees(const Request& request) {
     Lane& lane = request.lane;
+    const auto awaited = lane.deferredFences();
+    if (awaited.empty()) {
+        return nullptr;
+    }
+    lane.passPromptly(awaited, idleDeviceAnswers); // Growing takes longer.
     // Without a stream a free stands for cudaFree, which would have waited, so there less is tolerated.
-    const std::size_t tolerated =
-        std::max(deferredBytesTolerated,
-                 &lane == unordered_ ? lanes_.peakLive() / deferredShare : std::max(request.size, lanes_.peakLive()));
+    const std::size_t tolerated = std::max(
+        deferredBytesTolerated, request.streamless ? lanes_.peakLive() / deferredShare / lanes_.streamlessCount()
+                                                   : std::max(request.size, lanes_.peakLive()));
     for (const auto until = Clock::now() + patienceWithOwnFrees; Clock::now() < until; std::this_thread::yield()) {
         std::vector<Fence> fences;
         if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > tolerated) {
-            lane.deferred.listFences(fences);
+            fences = lane.deferred.fences();
         }
         const bool pending = anyPending(fences);
         lane.collect();
@@ -109,11 +62,7 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     Lane& lane = request.lane;
     const std::size_t size = underPressure ? request.size : Arena::footprint(request.size);
     lane.lastThreadInNeed = BiasedLock::thisThread();
-    ++lane.threadsInNeed;
-    const Rollback atEnd([&] {
-        --lane.threadsInNeed;
-        unreserveEmptyRanges();
-    });
+    const Rollback atEnd([this] { unreserveEmptyRanges(); });
     if (layout_ == Layout::exact ||
         (layout_ == Layout::segments && bloated(request.size, 2))) { // Segments never merge.
         releaseIdle();
@@ -121,6 +70,10 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     try {
         const std::scoped_lock lock(growthMutex_);
         void* pointer = layout_ == Layout::exact ? serveExactly(request) : serve(request, underPressure);
+        if (pointer == nullptr && stitches(size)) {
+            gather(lane);
+            pointer = serve(request, underPressure);
+        }
         for (; pointer == nullptr; pointer = serve(request, underPressure)) {
             supply(lane, size, underPressure);
         }
@@ -128,6 +81,10 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     } catch (const std::bad_alloc&) {
         return nullptr;
     }
+}
+
+bool Pool::stitches(std::size_t size) const noexcept {
+    return layout_ == Layout::stitchedRange && size > source_->shape().granularity;
 }
 
 bool Pool::bloated(std::size_t request, std::size_t share) const noexcept {
@@ -138,15 +95,13 @@ bool Pool::bloated(std::size_t request, std::size_t share) const noexcept {
 void* Pool::serveExactly(const Request& request) {
     const Extent extent = grow(request.lane, request.size, request.size, true);
     const Lane::Guard guard(request.lane.lock);
-    Block* block = request.lane.arena.heap().add(extent, false);
-    block->key = roundUp(block->address, request.alignment);
-    return request.lane.admit(block, request.bytes);
+    return request.lane.admit(request.lane.arena.receiveInUse(extent, request.alignment), request.bytes);
 }
 
 void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
     const auto range = lane.growsInto.lock();
     const Address top = range && layout_ != Layout::segments ? range->top : 0;
-    const bool stitching = layout_ == Layout::stitchedRange && size > source_->shape().granularity;
+    const bool stitching = stitches(size);
     std::vector<Span> holes;
     Span tail{top, 0};
     {
@@ -199,34 +154,6 @@ void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
     if (stitch) {
         lane.arena.stitches().add(std::move(stitch));
     }
-}
-
-// Memory changes lanes only when its work has ended. Making one stream wait for another instead
-// could deadlock streams that wait for each other, as collectives do.
-bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure) {
-    for (Lane& lender : lanes_) {
-        if (&lender == &lane || lender.spareBytes() == 0 || (!underPressure && wantedElsewhere(lanes_, lender))) {
-            continue;
-        }
-        lender.collect();
-        const std::size_t smallest = missing != 0 ? 0 : size;
-        if (const Lane::Guard guard(lender.lock); lender.arena.heap().findThoroughly(smallest) == nullptr) {
-            continue;
-        }
-        static_cast<void>(lender.freeFence().poll());
-        std::vector<Extent> taken;
-        if (const Lane::Guard guard(lender.lock); lender.timeline->reached(lender.lastFree)) {
-            taken = surrender(lender, size, missing, source_->shape().granularity);
-        }
-        if (!taken.empty()) {
-            const Lane::Guard guard(lane.lock);
-            for (const Extent& extent : taken) {
-                lane.arena.receive(extent, false);
-            }
-            return true;
-        }
-    }
-    return false;
 }
 
 Extent Pool::grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure) {

@@ -29,9 +29,8 @@ bool awaitAny(std::vector<Fence>& fences) {
 bool anyBlocked(const LaneSet& lanes) {
     std::vector<Fence> fences;
     for (Lane& lane : lanes) {
-        const Lane::Guard guard(lane.lock);
-        fences.push_back({lane.timeline, lane.lastFree});
-        lane.deferred.listFences(fences);
+        fences.push_back(lane.freeFence());
+        std::ranges::copy(lane.deferredFences(), std::back_inserter(fences));
     }
     return std::ranges::count(fences, Timeline::Progress::blocked, &Fence::poll) != 0;
 }
@@ -39,6 +38,7 @@ bool anyBlocked(const LaneSet& lanes) {
 } // namespace
 
 void Pool::trim() {
+    streamsOverlap_ = false;
     reclaim([this] {
         releaseUnused();
         return false;
@@ -116,8 +116,7 @@ std::vector<Fence> Pool::recall(bool onlyReady) {
         }
     }
     for (Lane& lane : lanes_) {
-        const Lane::Guard guard(lane.lock);
-        lane.deferred.listFences(outstanding);
+        std::ranges::copy(lane.deferredFences(), std::back_inserter(outstanding));
     }
     std::ranges::transform(retired_, std::back_inserter(outstanding), &RetiredStitch::fence);
     return outstanding;

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <span>
 
 namespace Mila::Dnn::Compute {
 namespace Detail {
@@ -92,6 +94,11 @@ struct Fence {
     [[nodiscard]] Timeline::Progress poll() const { return timeline->poll(ticket); }
     [[nodiscard]] bool passed() const { return poll() == Timeline::Progress::reached; }
 };
+
+/// Polls them all.
+inline bool anyPending(std::span<const Fence> fences) {
+    return std::ranges::count(fences, Timeline::Progress::pending, &Fence::poll) != 0;
+}
 
 } // namespace Detail
 } // namespace Mila::Dnn::Compute

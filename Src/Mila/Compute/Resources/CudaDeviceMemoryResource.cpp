@@ -1,4 +1,3 @@
-#include <Mila/Compute/Pool/Rollback.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 
@@ -33,12 +32,14 @@ public:
     }
 
     void map(Address address, std::size_t bytes, Handle page) override {
+        const std::scoped_lock lock(mutex_);
         checkAllocation(call()->MemMap(address, bytes, 0, page, 0), "cuMemMap");
-        Rollback rollback([&] { unmap(address, bytes); });
+        mapped_[address] = bytes;
+    }
+
+    void enable(Address address, std::size_t bytes) override {
         const std::scoped_lock lock(mutex_);
         checkAllocation(call()->MemSetAccess(address, bytes, readers_.data(), readers_.size()), "cuMemSetAccess");
-        mapped_[address] = bytes;
-        rollback.cancel();
     }
 
     void unmap(Address address, std::size_t bytes) noexcept override {

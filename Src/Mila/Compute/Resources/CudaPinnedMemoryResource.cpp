@@ -45,12 +45,12 @@ public:
         Rollback rollback([&] { System::unreserve(start, bytes); });
         System::commit(start, bytes);
         System::hideFromChildren(start, bytes);
-        SharedWork(bytes, System::hugePageBytes).forEach([start](SharedWork::Chunk chunk, std::size_t /*thread*/) {
-            constexpr std::size_t smallestPage = 4096;
-            for (std::size_t at = 0; at < chunk.bytes; at += smallestPage) {
-                start[chunk.offset + at] = {};
-            }
-        });
+        forEachChunk(bytes, System::hugePageBytes,
+                     [start](std::size_t offset, std::size_t count, std::size_t /*thread*/) {
+                         for (std::size_t at = 0; at < count; at += System::pageBytes) {
+                             start[offset + at] = {};
+                         }
+                     });
         checkAllocation(
             call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
             "cuMemHostRegister");

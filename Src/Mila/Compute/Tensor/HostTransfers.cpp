@@ -18,9 +18,9 @@ template <std::size_t Run> void copyRuns(const std::byte* from, std::byte* to, c
 } // namespace
 
 void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
-    if (SharedWork work(plan.runBytes, relayBytes); plan.axes.empty() && work.threads() > 1) {
-        work.forEach([=](SharedWork::Chunk chunk, std::size_t /*thread*/) {
-            std::memcpy(to + chunk.offset, from + chunk.offset, chunk.bytes);
+    if (plan.axes.empty() && threadsFor(plan.runBytes) > 1) {
+        forEachChunk(plan.runBytes, relayBytes, [=](std::size_t at, std::size_t bytes, std::size_t /*thread*/) {
+            std::memcpy(to + at, from + at, bytes);
         });
         return;
     }
@@ -36,9 +36,9 @@ void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
 
 void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress) {
     std::atomic<std::size_t> done{0};
-    SharedWork(to.size(), relayBytes).forEach([&](SharedWork::Chunk chunk, std::size_t thread) {
-        file.read(&to[chunk.offset], chunk.bytes, offset + chunk.offset);
-        if (const std::size_t now = done += chunk.bytes; thread == 0 && progress && now < to.size()) {
+    forEachChunk(to.size(), relayBytes, [&](std::size_t at, std::size_t bytes, std::size_t thread) {
+        file.read(&to[at], bytes, offset + at);
+        if (const std::size_t now = done += bytes; thread == 0 && progress && now < to.size()) {
             progress(now, to.size());
         }
     });

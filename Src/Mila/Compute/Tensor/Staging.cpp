@@ -9,23 +9,20 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-constexpr std::size_t chunkBytes = 2 * mebibyte;
+constexpr std::size_t sliceBytes = mebibyte / 2; // What a thread copies at a time.
+constexpr std::size_t ringSlices = 128; // A millisecond on the link, so that a thread may be late.
+constexpr std::size_t longestRun = 16; // Of slices in one transfer, each of which idles the link for microseconds.
+constexpr std::size_t runsInFlight = 3;
 
-/// What one thread needs of the driver. It is kept, because making a stream is slow.
+/// What a transfer needs of the driver. It is kept, because making a stream is slow.
 struct Channel {
-    explicit Channel(int device)
-        : context(&Context::primary(device)), stream(device), arrived{Event(device), Event(device)} {}
-
-    /// Queues a copy that uses one of the two chunks.
-    void send(void* to, const void* from, std::size_t bytes, std::size_t turn) {
-        check(ContextScope(*context)->MemcpyAsync(toAddress(to), toAddress(from), bytes, stream.get()),
-              "cuMemcpyAsync");
-        arrived[turn].record(stream);
+    explicit Channel(int device) : context(&Context::primary(device)), stream(device) {
+        std::generate_n(std::back_inserter(ended), runsInFlight, [device] { return Event(device); });
     }
 
     const Context* context;
     Stream stream;
-    std::array<Event, 2> arrived;
+    std::vector<Event> ended;
 };
 
 struct IdleChannels {
@@ -34,83 +31,142 @@ struct IdleChannels {
     std::list<Channel> all;
 };
 
-std::list<Channel> takeChannels(int device, std::size_t count) {
+std::shared_ptr<Channel> takeChannel(int device) {
     auto& idle = processWide<IdleChannels>();
-    std::list<Channel> taken;
+    auto taken = std::make_shared<std::list<Channel>>();
     {
         const std::scoped_lock lock(idle.mutex);
         idle.all.remove_if([](const Channel& channel) { return !channel.context->alive(); });
-        for (auto at = idle.all.begin(); at != idle.all.end() && taken.size() < count;) {
-            if (const auto candidate = at++; candidate->stream.device() == device) {
-                taken.splice(taken.end(), idle.all, candidate);
-            }
+        if (const auto at = std::ranges::find(idle.all, device, [](const Channel& c) { return c.stream.device(); });
+            at != idle.all.end()) {
+            taken->splice(taken->end(), idle.all, at);
         }
     }
-    while (taken.size() < count) {
-        taken.emplace_back(device);
-    }
-    return taken;
+    return {taken->empty() ? &taken->emplace_back(device) : &taken->front(), [&idle, taken](Channel* /*channel*/) {
+                const std::scoped_lock lock(idle.mutex);
+                idle.all.splice(idle.all.begin(), *taken);
+            }};
 }
 
-using Chunks = std::array<std::byte*, 2>;
+/// One transfer. Each slice passes through the ring twice: once with a thread, and once on the link.
+class Ring {
+public:
+    enum class Way : std::uint8_t { toDevice, toHost };
 
-void stage(int device, std::size_t bytes,
-           const std::function<void(SharedWork&, Channel&, Chunks, bool first)>& worker) {
-    SharedWork work(bytes, chunkBytes);
-    auto channels = takeChannels(device, work.threads());
-    const Rollback giveBack([&] {
-        auto& idle = processWide<IdleChannels>();
-        const std::scoped_lock lock(idle.mutex);
-        idle.all.splice(idle.all.begin(), channels);
-    });
-    const CudaPinnedMemoryResource pinned(device);
-    const std::size_t pinnedBytes = channels.size() * 2 * chunkBytes;
-    auto* memory = static_cast<std::byte*>(pinned.allocateAsync(pinnedBytes, channels.front().stream));
-    const Rollback freeIt([&] { pinned.deallocateAsync(memory, pinnedBytes, channels.front().stream); });
-    work.run(channels.size(), [&](std::size_t thread) {
-        Channel& channel = *std::next(channels.begin(), static_cast<std::ptrdiff_t>(thread));
-        const ContextScope scope(*channel.context);
-        Rollback drain([&] { scope->StreamSynchronize(channel.stream.get()); }); // Nothing may arrive after a failure.
-        worker(work, channel, {memory + 2 * thread * chunkBytes, memory + (2 * thread + 1) * chunkBytes}, thread == 0);
-        channel.stream.synchronize();
+    Ring(Way way, const std::byte* deviceMemory, std::size_t bytes)
+        : way_(way), device_(toAddress(deviceMemory)), bytes_(bytes), channel_(takeChannel(deviceOf(deviceMemory))),
+          pinned_(channel_->stream.device()),
+          ring_(static_cast<std::byte*>(pinned_.allocateAsync(ringBytes(), channel_->stream))) {}
+
+    Ring(const Ring&) = delete;
+    Ring& operator=(const Ring&) = delete;
+    ~Ring() { pinned_.deallocateAsync(ring_, ringBytes(), channel_->stream); }
+
+    /// Calls `copy(pinned, offset, bytes)` for each slice, from several threads.
+    void run(const SliceCopy& copy, const Progress& progress) {
+        const ContextScope scope(*channel_->context);
+        Rollback drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
+        feedLink();
+        std::size_t reported = 0;
+        runOnThreads(threadsFor(bytes_), failed_, [&](std::size_t thread) {
+            const ContextScope inThread(*channel_->context);
+            // The first thread stays to the end. The others go when the link alone has work left.
+            while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
+                feedLink();
+                if (!copySlice(copy)) {
+                    std::this_thread::yield();
+                }
+                if (const std::size_t done = linked_; thread == 0 && progress && done > reported && done < slices_) {
+                    progress((reported = done) * sliceBytes, bytes_);
+                }
+            }
+        });
         drain.cancel();
-    });
-}
+    }
+
+private:
+    [[nodiscard]] std::size_t ringBytes() const noexcept { return std::min(bytes_, ringSlices * sliceBytes); }
+    [[nodiscard]] std::byte* slot(std::size_t slice) const noexcept { return ring_ + slice % ringSlices * sliceBytes; }
+
+    /// Whichever side fills the ring may be a ring ahead of the other.
+    [[nodiscard]] std::size_t lead(Way filling) const noexcept { return way_ == filling ? ringSlices : 0; }
+
+    bool copySlice(const SliceCopy& copy) {
+        std::size_t slice = taken_;
+        do {
+            if (slice >= std::min(slices_, linked_ + lead(Way::toDevice))) {
+                return false;
+            }
+        } while (!taken_.compare_exchange_weak(slice, slice + 1));
+        copy(slot(slice), slice * sliceBytes, std::min(sliceBytes, bytes_ - slice * sliceBytes));
+        copiedUpTo_[slice % ringSlices] = slice + 1;
+        return true;
+    }
+
+    void feedLink() {
+        const std::unique_lock lock(linkMutex_, std::try_to_lock);
+        if (!lock) {
+            return;
+        }
+        for (; runsEnded_ < runsSent_ && channel_->ended[runsEnded_ % runsInFlight].ready(); ++runsEnded_) {
+            linked_ = runEnds_[runsEnded_ % runsInFlight];
+        }
+        while (copiedUpTo_[copied_ % ringSlices] == copied_ + 1) {
+            ++copied_;
+        }
+        const std::size_t ready = std::min(slices_, copied_ + lead(Way::toHost));
+        while (sent_ < ready && runsSent_ - runsEnded_ < runsInFlight) {
+            // Runs shorten towards the end, since the threads cannot start on the last before it has arrived.
+            const std::size_t longest = std::clamp<std::size_t>((slices_ - sent_) / 4, 2, longestRun);
+            send(std::min({ready - sent_, longest, ringSlices - sent_ % ringSlices}));
+        }
+    }
+
+    void send(std::size_t count) {
+        const std::size_t offset = sent_ * sliceBytes;
+        Address from = toAddress(slot(sent_));
+        Address to = device_ + offset;
+        if (way_ == Way::toHost) {
+            std::swap(from, to);
+        }
+        check(driver().MemcpyAsync(to, from, std::min(count * sliceBytes, bytes_ - offset), channel_->stream.get()),
+              "cuMemcpyAsync");
+        channel_->ended[runsSent_ % runsInFlight].record(channel_->stream);
+        runEnds_[runsSent_++ % runsInFlight] = sent_ += count;
+    }
+
+    Way way_;
+    Address device_;
+    std::size_t bytes_;
+    std::size_t slices_ = (bytes_ + sliceBytes - 1) / sliceBytes;
+    std::shared_ptr<Channel> channel_;
+    CudaPinnedMemoryResource pinned_;
+    std::byte* ring_;
+
+    std::atomic<bool> failed_{false};
+    std::atomic<std::size_t> taken_{0}; ///< Slices that a thread has begun.
+    std::atomic<std::size_t> linked_{0}; ///< Slices that have crossed the link.
+    std::array<std::atomic<std::size_t>, ringSlices> copiedUpTo_{}; ///< One past the slot's last copied slice.
+
+    std::mutex linkMutex_; ///< Guards the rest.
+    std::size_t copied_ = 0;
+    std::size_t sent_ = 0;
+    std::size_t runsSent_ = 0;
+    std::size_t runsEnded_ = 0;
+    std::array<std::size_t, runsInFlight> runEnds_{};
+};
 
 } // namespace
 
-void stageToDevice(const ChunkSource& source, std::byte* to, std::size_t bytes, const Progress& progress) {
-    std::atomic<std::size_t> done{0};
-    stage(deviceOf(to), bytes, [&](SharedWork& work, Channel& channel, Chunks chunks, bool first) {
-        for (std::size_t turn = 0; const auto chunk = work.next(); turn ^= 1U) {
-            channel.arrived[turn].synchronize();
-            source(chunks[turn], chunk.offset, chunk.bytes);
-            channel.send(to + chunk.offset, chunks[turn], chunk.bytes, turn);
-            if (const std::size_t now = done += chunk.bytes; first && progress && now < bytes) {
-                progress(now, bytes);
-            }
-        }
-    });
+void stageToDevice(const SliceCopy& source, std::byte* to, std::size_t bytes, const Progress& progress) {
+    Ring(Ring::Way::toDevice, to, bytes).run(source, progress);
 }
 
 void stageToHost(const std::byte* from, std::byte* to, std::size_t bytes) {
-    stage(deviceOf(from), bytes, [&](SharedWork& work, Channel& channel, Chunks chunks, bool /*first*/) {
-        SharedWork::Chunk earlier;
-        for (std::size_t turn = 0;; turn ^= 1U) {
-            const auto chunk = work.next();
-            if (chunk) {
-                channel.send(chunks[turn], from + chunk.offset, chunk.bytes, turn);
-            }
-            if (earlier) {
-                channel.arrived[turn ^ 1U].synchronize();
-                System::copyPastCache(to + earlier.offset, chunks[turn ^ 1U], earlier.bytes);
-            }
-            if (!chunk) {
-                return;
-            }
-            earlier = chunk;
-        }
-    });
+    const auto drain = [to](std::byte* pinned, std::size_t offset, std::size_t count) {
+        System::copyPastCache(to + offset, pinned, count);
+    };
+    Ring(Ring::Way::toHost, from, bytes).run(drain, {});
 }
 
 } // namespace Mila::Dnn::Compute::Detail

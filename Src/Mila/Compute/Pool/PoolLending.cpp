@@ -1,0 +1,98 @@
+// How free memory changes lanes. It does so only when its work has ended: making one stream wait for
+// another instead could deadlock streams that wait for each other, as collectives do.
+#include <Mila/Compute/Pool/Pool.hpp>
+
+namespace Mila::Dnn::Compute {
+namespace {
+
+using namespace Detail;
+using namespace std::chrono_literals;
+
+constexpr std::size_t leftToOtherThreads = 128 * mebibyte;
+constexpr auto idleStreamAnswers = 50us;
+
+/// Whether another thread would only come to take this memory back: it has little, or is allocating now.
+bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
+    const void* thread = lane.lastThreadInNeed;
+    if (thread == nullptr || thread == BiasedLock::thisThread() || lanes.hasClosed(lane)) {
+        return false;
+    }
+    if (lane.spareBytes() <= leftToOtherThreads || lane.threadsInNeed > 0) {
+        return true;
+    }
+    const std::size_t before = lane.allocations.get();
+    for (const auto until = Clock::now() + 20us; before != lane.allocationsWhenIdle && Clock::now() < until;) {
+        if (lane.allocations.get() != before) {
+            return true;
+        }
+    }
+    lane.allocationsWhenIdle = before;
+    return false;
+}
+
+bool canLend(Lane& lane) {
+    const Fence fence = lane.freeFence();
+    return lane.passPromptly({&fence, 1}, idleStreamAnswers) && fence.passed();
+}
+
+/// Moves what `choose` takes out of the lender's arena, unless work may still touch that.
+template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
+    std::vector<Extent> taken;
+    if (canLend(lender)) {
+        if (const Lane::Guard guard(lender.lock); lender.timeline->reached(lender.lastFree)) {
+            taken = choose(lender.arena);
+        }
+    }
+    const Lane::Guard guard(lane.lock);
+    for (const Extent& extent : taken) {
+        lane.arena.receive(extent, false);
+    }
+    return !taken.empty();
+}
+
+} // namespace
+
+// Stitches made from whatever a lane happens to hold would never be the same twice, and would leave
+// the pages that two lanes share unused. So streams that take turns hand all their free memory on.
+void Pool::gather(Lane& lane) {
+    for (Lane& lender : lanes_) {
+        if (&lender == &lane || lender.spareBytes() == 0 || wantedElsewhere(lanes_, lender)) {
+            continue;
+        }
+        if (streamsOverlap_ || !canLend(lane)) { // The lender might not get it back, and would grow anew.
+            return;
+        }
+        lender.collect();
+        if (lend(lender, lane, [](Arena& arena) { return arena.surrenderAllButPockets(); })) {
+            // With one growing end between them, their free memory merges as one lane's would.
+            const auto ours = lane.growsInto.lock();
+            const auto theirs = lender.growsInto.lock();
+            if (const auto range = theirs && (!ours || theirs->pages > ours->pages) ? theirs : ours) {
+                lane.growsInto = range;
+                const Lane::Guard guard(lane.lock);
+                lane.arena.heap().growAt(range->top);
+            }
+        }
+    }
+}
+
+bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure) {
+    const std::size_t granularity = source_->shape().granularity;
+    for (Lane& lender : lanes_) {
+        if (&lender == &lane || lender.spareBytes() == 0 || (!underPressure && wantedElsewhere(lanes_, lender))) {
+            continue;
+        }
+        lender.collect();
+        const std::size_t smallest = missing != 0 ? 0 : size;
+        if (const Lane::Guard guard(lender.lock); lender.arena.heap().findThoroughly(smallest) == nullptr) {
+            continue;
+        }
+        if (lend(lender, lane, [&](Arena& arena) { return arena.surrenderFor(size, missing, granularity); })) {
+            return true;
+        }
+        streamsOverlap_ = streamsOverlap_ || lender.freeFence().poll() != Timeline::Progress::blocked;
+    }
+    return false;
+}
+
+} // namespace Mila::Dnn::Compute

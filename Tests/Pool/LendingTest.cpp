@@ -1,0 +1,102 @@
+// How memory moves between streams and threads.
+#include <Support/Basics.hpp>
+#include <Tool/Replay.hpp>
+
+#include <thread>
+
+namespace {
+
+/// A stream whose work has ended whenever `idle` is set.
+class SwitchedTimeline final : public Timeline {
+public:
+    bool idle = true;
+
+private:
+    Progress query(Ticket /*ticket*/) override {
+        if (idle) {
+            advance(cut());
+        }
+        return idle ? Progress::reached : Progress::pending;
+    }
+};
+
+/// Three streams take turns. Each makes and frees temporaries, and keeps one block until its next turn.
+class TakingTurns : public testing::TestWithParam<unsigned> {
+protected:
+    /// Returns its driver calls. `idle()` says whether a stream has caught up when a turn begins.
+    template <class Idle> std::uint64_t pass(Idle idle) {
+        const std::uint64_t calls = pool.statistics().driverCalls;
+        std::mt19937_64 random(GetParam());
+        std::array<void*, 3> kept{};
+        for (std::size_t turn = 0; turn < 60; ++turn) {
+            Timeline& stream = *streams[turn % 3];
+            std::ranges::for_each(streams, [&](const auto& each) { each->idle = idle(); });
+            const auto allocate = [&] { return pool.allocate(64 * mebi + random() % (512 * mebi), 1, stream); };
+            std::array<void*, 12> temporaries{};
+            std::ranges::generate(temporaries, allocate);
+            pool.deallocate(std::exchange(kept[turn % 3], allocate()), unknownSize, stream);
+            std::ranges::for_each(temporaries, [&](void* block) { pool.deallocate(block, unknownSize, stream); });
+        }
+        for (std::size_t index = 0; index < kept.size(); ++index) {
+            pool.deallocate(kept[index], unknownSize, *streams[index]);
+        }
+        return pool.statistics().driverCalls - calls;
+    }
+
+    std::array<std::shared_ptr<SwitchedTimeline>, 3> streams{std::make_shared<SwitchedTimeline>(),
+                                                             std::make_shared<SwitchedTimeline>(),
+                                                             std::make_shared<SwitchedTimeline>()};
+    Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+};
+
+TEST_P(TakingTurns, IdleStreamsShareTheirMemoryAndSettle) {
+    const auto idle = [] { return true; };
+    const std::uint64_t first = pass(idle);
+    pass(idle);
+    EXPECT_LT(pass(idle), first / 20);
+    EXPECT_LT(pool.statistics().waste(), 0.02);
+}
+
+TEST_P(TakingTurns, StreamsThatAreOftenBusyHoldNoMoreThanEachNeeds) {
+    std::mt19937_64 luck(GetParam());
+    for (int round = 0; round < 6; ++round) {
+        pass([&] { return luck() % 2 == 0; });
+    }
+    EXPECT_LT(pool.heldBytes(), 3 * pool.statistics().peakLiveBytes);
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeded, TakingTurns, testing::Range(1U, 4U));
+
+TEST(CallsWithoutAStream, ThreadsThatNeverMeetShareOneLane) {
+    Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+    for (int thread = 0; thread < 8; ++thread) {
+        std::thread([&] {
+            pool.deallocate(pool.allocate(64 * mebi, 1, pool.everything()), 64 * mebi, pool.everything());
+        }).join();
+    }
+    EXPECT_EQ(pool.heldBytes(), 64 * mebi);
+}
+
+TEST(CallsWithoutAStream, ThreadsThatMeetMoveApartAndGiveAllMemoryBack) {
+    Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+    const std::size_t oneLane = pool.metadataBytes();
+    void* earlier = pool.allocate(mebi, 1, pool.everything());
+    void* other = nullptr;
+    pool.setLimit(2 * mebi);
+    pool.setOutOfMemoryHandler([&](std::size_t /*bytes*/) { // This thread is now within the pool.
+        pool.setLimit({});
+        std::thread([&] {
+            other = pool.allocate(8 * mebi, 1, pool.everything());
+            pool.deallocate(earlier, mebi, pool.everything());
+        }).join();
+        return true;
+    });
+    pool.deallocate(pool.allocate(8 * mebi, 1, pool.everything()), 8 * mebi, pool.everything());
+    pool.deallocate(other, 8 * mebi, pool.everything());
+    EXPECT_GT(pool.metadataBytes(), oneLane + sizeof(Detail::Arena));
+    pool.trim();
+    EXPECT_EQ(pool.heldBytes(), 0U);
+    EXPECT_EQ(pool.statistics().invalidFrees, 0U);
+}
+
+} // namespace
