@@ -30,12 +30,16 @@ target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-znodelete>")
 if(MilaCompute_HAS_CUDA)
   target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   # Intercepts.cpp says why.
-  set(wraps --undefined=__wrap_cudaDeviceReset --wrap=cudaDeviceReset --wrap=cuDevicePrimaryCtxReset_v2
-            --wrap=cudaStreamDestroy --wrap=cuStreamDestroy_v2)
-  foreach(call cudaStreamBeginCapture cudaStreamBeginCaptureToGraph cudaStreamEndCapture
-               cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture)
-    list(APPEND wraps --wrap=${call} --wrap=${call}_ptsz)
-  endforeach()
+  set(withStream cudaStreamBeginCapture cudaStreamBeginCaptureToGraph cudaStreamEndCapture cudaGraphInstantiateWithParams
+                 cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture cuGraphInstantiateWithParams)
+  list(TRANSFORM withStream APPEND _ptsz OUTPUT_VARIABLE wraps)
+  list(APPEND wraps ${withStream}
+       cudaDeviceReset cudaStreamDestroy cudaGraphInstantiate cudaGraphInstantiateWithFlags cudaGraphExecUpdate
+       cudaGraphDestroy cudaGraphExecDestroy
+       cuDevicePrimaryCtxReset_v2 cuStreamDestroy_v2 cuGraphInstantiateWithFlags cuGraphExecUpdate_v2
+       cuGraphDestroy cuGraphExecDestroy)
+  list(TRANSFORM wraps PREPEND --wrap=)
+  list(APPEND wraps --undefined=__wrap_cudaDeviceReset)
   list(TRANSFORM wraps REPLACE ".+" "$<HOST_LINK:LINKER:\\0>")
   target_link_options(MilaComputeCore INTERFACE ${wraps})
 endif()

@@ -22,8 +22,10 @@ template <class Resource = CudaDeviceMemoryResource> struct Pooled {
 template <class Resource = CudaDeviceMemoryResource> struct OnStreams : Pooled<Resource> {
     using Pooled<Resource>::resource;
     explicit OnStreams(std::size_t count) : streams(count) {}
-    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+    [[gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t stream) {
+        return resource.allocateAsync(bytes, streams[stream]);
+    }
+    [[gnu::always_inline]] void deallocate(void* block, std::size_t bytes, std::size_t stream) {
         resource.deallocateAsync(block, bytes, streams[stream]);
     }
     std::vector<Stream> streams;

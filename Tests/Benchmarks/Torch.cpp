@@ -40,7 +40,6 @@ struct OnTorchStreams : Torch {
 };
 
 void benchPinned() {
-    require(dlopen("libtorch_cuda.so", RTLD_NOW) == nullptr); // It registers the pinned allocator.
     at::HostAllocator* pinned = at::getHostAllocator(at::kCUDA);
     for (const std::size_t bytes : {4U << 10, 64U << 20}) {
         report("pinned pair, ns", Mila::Tool::bytesAsText(bytes), "PyTorch",
@@ -57,6 +56,7 @@ void benchPinned() {
 } // namespace
 
 int main(int argc, char** argv) {
+    require(dlopen("libtorch_cuda.so", RTLD_NOW) == nullptr); // Streams and the pinned allocator need it.
     const bool plugged = std::getenv("MILA_PLUGIN") != nullptr;
     if (plugged) {
         void* plugin = dlopen(std::getenv("MILA_PLUGIN"), RTLD_NOW);

@@ -3,8 +3,11 @@
 #include <future>
 #include <list>
 
-// As code that is not linked with the library calls it.
-extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture; // NOLINT(bugprone-reserved-identifier)
+// As code that is not linked with the library calls them.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
+extern "C" std::remove_pointer_t<Graph::Instantiate> __real_cudaGraphInstantiate;
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace {
 
@@ -13,12 +16,13 @@ using Device = CudaDeviceMemoryResource;
 using Bytes = StitchedBlock::Buffer;
 constexpr std::size_t bytes = BusyBlock::bytes;
 
-/// Allocates, writes, checks and frees.
-void useBlock(const CudaResource& resource, const StreamRef& order, cudaStream_t stream) {
+/// Allocates, writes, checks and frees. Returns where the block was.
+void* useBlock(const CudaResource& resource, const StreamRef& order, cudaStream_t stream) {
     void* block = resource.allocateAsync(bytes, order);
     Gpu::write(block, bytes, 7, stream);
     Gpu::check(block, bytes, 7, stream);
     resource.deallocateAsync(block, bytes, order);
+    return block;
 }
 
 /// Runs the graph while other live blocks hold a pattern that it would destroy.
@@ -173,19 +177,44 @@ TEST_F(GraphFaults, Scenario08_SoDoesABlockThatCrossesTheCapturesEdge) {
 
 TEST_F(GraphFaults, Scenario08_TheMemoryGoesBackWhenTheGraphAndItsLaunchesEnd) {
     const Stream stream;
-    std::optional<Graph> graph(std::in_place, stream.get(), [&] { useBlock(Device(), stream, stream.get()); });
+    void* block = nullptr;
+    std::optional<Graph> graph(std::in_place, stream.get(), [&] { block = useBlock(Device(), stream, stream.get()); });
     Gpu::Gate gate(stream.get());
     graph->launch(stream.get());
     graph.reset();
-    Device().trim();
-    EXPECT_EQ(Device().statistics().heldBytes, bytes);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5)); // For CUDA to destroy the user object.
+    const Stream other;
+    EXPECT_NE(Bytes(bytes, {}, other).data(), block);
     EXPECT_TRUE(gate.open());
-    stream.synchronize();
     Device().trim();
     EXPECT_EQ(Device().statistics().heldBytes, 0U);
 }
 
-TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItUntilTheLastIsGone) {
+TEST_F(GraphFaults, Scenario08_TheMemoryFollowsEveryCopyOfAGraph) {
+    const Stream stream;
+    const auto fresh = [&] { return capture(stream.get(), [&] { useBlock(Device(), stream, stream.get()); }); };
+    const auto cloneOf = [](const Captured& graph) {
+        cudaGraph_t clone = nullptr;
+        EXPECT_CUDA(cudaGraphClone(&clone, graph.get()));
+        return Captured(clone, cudaGraphDestroy);
+    };
+    Captured original = fresh();
+    static_cast<void>(Graph(original));
+    Device().trim();
+    const Graph second(original);
+    const Graph ofClone(cloneOf(fresh()));
+    const Graph unseen(fresh(), __real_cudaGraphInstantiate);
+    const Graph updated(fresh());
+    updated.update(fresh());
+    original.reset();
+    for (const Graph* graph : {&second, &ofClone, &unseen, &updated}) {
+        expectOwnMemory(*graph, Device(), stream);
+    }
+    Device().trim();
+    EXPECT_EQ(Device().statistics().heldBytes, 4 * bytes);
+}
+
+TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItWhileItIsHeld) {
     const Stream stream;
     std::shared_ptr<void> memory;
     std::list<Graph> graphs;
@@ -194,27 +223,36 @@ TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItUntilTheLastIsGone) {
         graphs.emplace_back(stream.get(), [&] { useBlock(Device(), stream, stream.get()); });
     }
     EXPECT_EQ(Device().statistics().heldBytes, bytes);
-    memory.reset();
-    graphs.pop_front();
     graphs.pop_back();
     expectOwnMemory(graphs.front(), Device(), stream);
 }
 
-TEST_F(GraphFaults, Scenario08_AGraphLaunchesWhileAnotherThreadFencesItsStream) {
+TEST_F(GraphFaults, Scenario08_AGraphLaunchesWhileAnotherThreadWatchesItsStream) {
+    const auto risky = [] {
+        return Gpu::simulation() != nullptr ? Gpu::simulation()->launchesWithUserObjects.load() : 0;
+    };
+    const auto before = risky();
     const Stream capturing;
     const Stream stream;
-    const std::jthread fencer([timeline = StreamRef(stream).timeline()](const std::stop_token& stop) {
-        while (!stop.stop_requested()) {
-            timeline->poll(timeline->now());
-            std::this_thread::yield();
+    const std::jthread watcher([&stream](const std::stop_token& stop) {
+        for (Timeline& timeline = *StreamRef(stream).timeline(); !stop.stop_requested(); std::this_thread::yield()) {
+            timeline.poll(timeline.now());
+            stream.synchronize();
         }
     });
-    for (int round = 0; round < (Gpu::simulation() != nullptr ? 20 : 4000) && !HasFailure(); ++round) {
-        const Graph graph(capturing.get(), [&] { useBlock(Device(), capturing, capturing.get()); });
-        for (int launch = 0; launch < 4; ++launch) {
+    const auto fresh = [&] {
+        return capture(capturing.get(), [&] { useBlock(Device(), capturing, capturing.get()); });
+    };
+    for (int round = 0; round < (Gpu::simulation() != nullptr ? 20 : 2000) && !HasFailure(); ++round) {
+        const Graph graph(fresh());
+        for (int launch = 0; launch < 8; ++launch) {
             graph.launch(stream.get());
+            if (launch == 3) {
+                graph.update(fresh());
+            }
         }
     }
+    EXPECT_EQ(risky(), before);
 }
 
 } // namespace

@@ -31,7 +31,7 @@ public:
             if (choice == 0) {
                 trimAll();
             } else if (choice < 6) {
-                capture(side);
+                captureGraph(side);
             } else if (choice < 30 && !graphs_.empty()) {
                 graphs_.front().launch(owned_.get());
             } else if (choice < 200 && !live_[side].empty()) {
@@ -93,7 +93,7 @@ private:
         mailbox_->blocks.emplace_back(take(side), std::move(written));
     }
 
-    void capture(std::size_t side) {
+    void captureGraph(std::size_t side) {
         const auto body = [&] {
             const Block first = make(side);
             retire(make(side), side);

@@ -1,6 +1,7 @@
 import gc
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,25 @@ def test_scenario33_graphs_that_share_a_pool_share_their_temporaries(torch):
     del graph, graphs, results, other
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= held + 2 * MEBI
+
+
+def test_scenario33_a_graph_replays_while_another_thread_waits_for_its_stream(torch):
+    source, stream, graph = block(torch, 1, 1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = source + 1
+
+    def replay():
+        with torch.cuda.stream(stream):
+            for _ in range(50_000):
+                graph.replay()
+
+    with ThreadPoolExecutor(1) as other:
+        replaying = other.submit(replay)
+        while not replaying.done():
+            stream.synchronize()
+        replaying.result()
+    stream.synchronize()
+    assert result.min().item() == 2
 
 
 def test_scenario33_graphed_training_matches_eager_training(torch):

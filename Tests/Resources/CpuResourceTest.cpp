@@ -35,6 +35,27 @@ TEST(Budget, HasAHardLimitAndItsOwnStatistics) {
     EXPECT_EQ(weights.statistics().allocations, 2U);
 }
 
+TEST(Budget, KeepsItsLimitAcrossThreads) {
+    const Budget shared("shared", 1000, CpuMemoryResource());
+    std::atomic<std::uint64_t> served{0};
+    const auto compete = [&] {
+        for (int round = 0; round < 5000; ++round) {
+            try {
+                const TensorBuffer<char, Budget<CpuMemoryResource>> buffer(400, shared);
+                ++served;
+            } catch (const OutOfMemory& error) {
+                EXPECT_EQ(error.figures().liveBytes, 800U);
+            }
+        }
+    };
+    std::vector<std::jthread> threads;
+    std::generate_n(std::back_inserter(threads), 4, [&] { return std::jthread(compete); });
+    threads.clear();
+    EXPECT_EQ(shared.statistics().liveBytes, 0U);
+    EXPECT_LE(shared.statistics().peakLiveBytes, 800U);
+    EXPECT_EQ(shared.statistics().allocations, served);
+}
+
 TEST(Budget, ChargesAGrowingBufferAsItGrows) {
     const Budget cache("cache", 5 * mebi, CpuMemoryResource());
     GrowingBuffer<char, Budget<CpuMemoryResource>> buffer(gibi, cache);

@@ -44,7 +44,7 @@ struct Graph {
     bool spoiled = false;
     cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
     std::vector<std::function<void()>> nodes;
-    std::vector<std::shared_ptr<void>> userObjects;
+    std::map<const void*, std::shared_ptr<void>> userObjects;
 };
 
 struct Queue {
@@ -127,6 +127,7 @@ public:
     std::map<std::pair<int, std::uint64_t>, std::shared_ptr<Queue>> defaultStreams;
     std::vector<std::shared_ptr<Queue>> queues; ///< Those that have a handle or work.
     std::map<CUevent, std::unique_ptr<Event>> events;
+    std::map<const void*, std::shared_ptr<Graph>> graphs; ///< And executables, by handle.
     std::map<std::uintptr_t, Region> regions;
     std::map<std::uintptr_t, std::size_t> reservations;
     std::map<std::uint64_t, std::shared_ptr<void>> pages;

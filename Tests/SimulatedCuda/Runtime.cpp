@@ -16,6 +16,11 @@ cudaError_t runtimeCall(const std::function<CUresult()>& body) {
     return runtime([&] { return call(body); });
 }
 
+std::shared_ptr<Graph> copyOf(const void* handle) { return std::make_shared<Graph>(*machine().graphs.at(handle)); }
+
+/// Returns its handle.
+void* keep(const std::shared_ptr<Graph>& graph) { return (machine().graphs[graph.get()] = graph).get(); }
+
 } // namespace
 
 cudaError_t Simulated::runtime(const std::function<CUresult()>& body) {
@@ -110,32 +115,37 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     });
 }
 
-// A handle on a graph is a shared pointer. Launches hold one too, until they have run.
-using GraphHandle = std::shared_ptr<Graph>;
-
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* out) {
     return runtime([=] {
         return reliably([=] {
-            const GraphHandle graph = machine().queueOf(stream)->capture;
+            const auto graph = machine().queueOf(stream)->capture;
             for (const auto& queue : machine().queues) {
                 queue->capture = queue->capture != graph ? queue->capture : nullptr;
             }
             for (const auto& [handle, event] : machine().events) {
                 event->capture = event->capture != graph ? event->capture : nullptr;
             }
-            *out = graph->spoiled ? nullptr : reinterpret_cast<cudaGraph_t>(new GraphHandle(graph));
+            *out = graph->spoiled ? nullptr : static_cast<cudaGraph_t>(keep(graph));
             return graph->spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
         });
     });
 }
 
+cudaError_t cudaGraphClone(cudaGraph_t* out, cudaGraph_t graph) {
+    return note(reliably([=] { return *out = static_cast<cudaGraph_t>(keep(copyOf(graph))), CUDA_SUCCESS; }));
+}
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long /*flags*/) {
-    return *out = reinterpret_cast<cudaGraphExec_t>(new GraphHandle(*reinterpret_cast<GraphHandle*>(graph))),
-           cudaSuccess;
+    return cudaGraphClone(reinterpret_cast<cudaGraph_t*>(out), graph);
+}
+
+cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
+                                cudaGraphExecUpdateResultInfo* /*info*/) {
+    return note(reliably([=] { return *machine().graphs.at(executable) = *copyOf(graph), CUDA_SUCCESS; }));
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-    return note(reliably([=] { return delete reinterpret_cast<GraphHandle*>(graph), CUDA_SUCCESS; }));
+    return note(reliably([=] { return require(machine().graphs.erase(graph) == 1, "no such graph"), CUDA_SUCCESS; }));
 }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
     return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph));
@@ -143,12 +153,12 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
     return runtime([=] {
-        const auto runNodes = [graph = *reinterpret_cast<GraphHandle*>(handle)] {
-            for (const auto& node : graph->nodes) {
-                node();
-            }
-        };
-        return reliably([&] { return machine().enqueue(stream, {runNodes, {}, nullptr}); });
+        return reliably([=] {
+            const auto graph = copyOf(handle);
+            machine().launchesWithUserObjects += graph->userObjects.empty() ? 0 : 1;
+            const auto runNodes = [graph] { std::ranges::for_each(graph->nodes, [](const auto& node) { node(); }); };
+            return machine().enqueue(stream, {runNodes, {}, nullptr});
+        });
     });
 }
 }

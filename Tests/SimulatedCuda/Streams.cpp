@@ -245,9 +245,13 @@ void addStreamFunctions(Driver& cu) {
     };
     cu.GraphRetainUserObject = [](CUgraph graph, CUuserObject object, unsigned /*count*/, unsigned /*flags*/) {
         return call([=] {
-            const std::unique_ptr<UserObject> moved(reinterpret_cast<UserObject*>(object));
-            reinterpret_cast<Graph*>(graph)->userObjects.push_back(*moved);
+            reinterpret_cast<Graph*>(graph)->userObjects[object].reset(reinterpret_cast<UserObject*>(object));
             return CUDA_SUCCESS;
+        });
+    };
+    cu.GraphReleaseUserObject = [](CUgraph graph, CUuserObject object, unsigned /*count*/) {
+        return call([=] {
+            return machine().graphs.at(graph)->userObjects.erase(object) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
         });
     };
 }

@@ -88,27 +88,43 @@ private:
     cudaStream_t handle_ = nullptr;
 };
 
+using Captured = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
+
 /// The graph of what `body` queues on the stream.
+template <class Body>
+Captured capture(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal,
+                 decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
+    cudaGraph_t graph = nullptr;
+    EXPECT_CUDA(begin(stream, mode));
+    try {
+        body();
+    } catch (...) {
+        if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) {
+            cudaGraphDestroy(graph);
+        }
+        throw;
+    }
+    if (cudaStreamEndCapture(stream, &graph) != cudaSuccess) {
+        throw std::runtime_error("the capture was spoiled");
+    }
+    return {graph, cudaGraphDestroy};
+}
+
+/// An executable graph.
 class Graph {
 public:
-    template <class Body>
-    Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal,
-          decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
-        cudaGraph_t graph = nullptr;
-        EXPECT_CUDA(begin(stream, mode));
-        try {
-            body();
-        } catch (...) {
-            if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) {
-                cudaGraphDestroy(graph);
-            }
-            throw;
-        }
-        if (cudaStreamEndCapture(stream, &graph) != cudaSuccess) {
-            throw std::runtime_error("the capture was spoiled");
-        }
-        EXPECT_CUDA(cudaGraphInstantiate(&executable_, graph, 0));
-        EXPECT_CUDA(cudaGraphDestroy(graph));
+    using Instantiate = cudaError_t (*)(cudaGraphExec_t*, cudaGraph_t, unsigned long long);
+
+    explicit Graph(const Captured& graph, Instantiate instantiate = cudaGraphInstantiate) {
+        EXPECT_CUDA(instantiate(&executable_, graph.get(), 0));
+    }
+
+    /// Takes the arguments of `capture`.
+    template <class... Rest> Graph(cudaStream_t stream, Rest... rest) : Graph(capture(stream, rest...)) {}
+
+    void update(const Captured& graph) const {
+        cudaGraphExecUpdateResultInfo info{};
+        EXPECT_CUDA(cudaGraphExecUpdate(executable_, graph.get(), &info));
     }
 
     Graph(const Graph&) = delete;

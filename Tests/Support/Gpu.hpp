@@ -62,6 +62,7 @@ struct Simulation {
 
     std::atomic<std::uint64_t> calls{0};
     std::atomic<std::uint64_t> hints{0}; ///< Prefetches and advice.
+    std::atomic<std::uint64_t> launchesWithUserObjects{0};
     std::atomic<std::int64_t> callsUntilFailure{0}; ///< The call that takes this to zero fails.
     std::atomic<int> failure{0};
 };

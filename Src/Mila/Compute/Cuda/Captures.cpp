@@ -6,36 +6,6 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-class Captures::GraphTimeline final : public Timeline {
-public:
-    void finish() noexcept {
-        advance();
-        close();
-    }
-
-private:
-    Progress query(Ticket /*ticket*/) override { return Progress::blocked; }
-};
-
-/// The timelines of one graph, or of several that share memory. They end with it.
-struct Captures::GraphMemory {
-    GraphMemory() = default;
-    GraphMemory(const GraphMemory&) = delete;
-    GraphMemory& operator=(const GraphMemory&) = delete;
-
-    ~GraphMemory() {
-        for (const auto& [stream, timeline] : streams) {
-            timeline->finish();
-        }
-    }
-
-    std::map<StreamKey, std::shared_ptr<GraphTimeline>> streams;
-};
-
-Captures::StreamKey Captures::keyOf(CUstream stream) noexcept {
-    return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
-}
-
 void Captures::await(const Fence& fence) {
     using Clock = std::chrono::steady_clock;
     constexpr std::chrono::seconds patience{10};
@@ -95,71 +65,9 @@ std::shared_ptr<void> Captures::announce() {
             }};
 }
 
-std::shared_ptr<void> Captures::announceShared(std::shared_ptr<void>& memory, std::function<bool(CUstream)> belongs) {
-    auto notice = announce();
-    memory = memory ? memory : std::make_shared<GraphMemory>();
-    const std::scoped_lock lock(sharersMutex_);
-    const auto entry =
-        sharers_.insert(sharers_.end(), {std::static_pointer_cast<GraphMemory>(memory), std::move(belongs)});
-    return {nullptr, [this, entry, notice](void* /*nothing*/) {
-                const std::scoped_lock relock(sharersMutex_);
-                sharers_.erase(entry);
-            }};
-}
-
-std::shared_ptr<Captures::GraphMemory> Captures::memoryFor(CUstream stream) {
-    const std::scoped_lock lock(sharersMutex_);
-    const auto sharer = std::ranges::find_if(sharers_, [stream](const Sharer& known) { return known.belongs(stream); });
-    return sharer != sharers_.end() ? sharer->memory : std::make_shared<GraphMemory>();
-}
-
 std::shared_ptr<void> Captures::noteForeign() {
     ++count_;
     return {nullptr, [this](void* /*nothing*/) { --count_; }};
-}
-
-std::shared_ptr<Timeline> Captures::timelineOf(CUstream stream) {
-    CUstreamCaptureStatus status{};
-    cuuint64_t id = 0;
-    CUgraph graph = nullptr;
-    check(driver().StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr),
-          "cuStreamGetCaptureInfo");
-    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
-        return nullptr;
-    }
-    std::unique_lock lock(mutex_);
-    if (!graphs_.contains(id)) {
-        lock.unlock(); // The driver may run `graphDied` for another graph under a lock of its own.
-        Graph* watched = watch(graph, {id, memoryFor(stream)});
-        lock.lock();
-        graphs_.try_emplace(id, watched);
-    }
-    auto& timeline = graphs_[id]->memory->streams[keyOf(stream)];
-    return timeline = timeline ? timeline : std::make_shared<GraphTimeline>();
-}
-
-Captures::Graph* Captures::watch(CUgraph graph, Graph record) {
-    auto owned = std::make_unique<Graph>(std::move(record));
-    CUuserObject object = nullptr;
-    check(driver().UserObjectCreate(&object, owned.get(), graphDied, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-          "cuUserObjectCreate");
-    Graph* ownedByObject = owned.release();
-    if (const CUresult result = driver().GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
-        result != CUDA_SUCCESS) {
-        dispose([object] { return driver().UserObjectRelease(object, 1); });
-        fail(result, "cuGraphRetainUserObject");
-    }
-    return ownedByObject;
-}
-
-// CUDA calls this on a thread of its own, where no CUDA call is allowed.
-void Captures::graphDied(void* graph) {
-    auto& captures = processWide<Captures>();
-    const std::scoped_lock lock(captures.mutex_);
-    const std::unique_ptr<Graph> dead(static_cast<Graph*>(graph));
-    if (const auto known = captures.graphs_.find(dead->id); known != captures.graphs_.end() && known->second == graph) {
-        captures.graphs_.erase(known);
-    }
 }
 
 std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
@@ -174,7 +82,7 @@ std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
     }
     std::vector<std::shared_ptr<Timeline>> timelines;
     for (CUstream stream : streams) {
-        if (auto timeline = timelineOf(stream)) {
+        if (auto timeline = processWide<Graphs>().timelineOf(stream)) {
             timelines.push_back(std::move(timeline));
         }
     }

@@ -32,6 +32,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(EventSynchronize, 2000)                 \
     X(GetErrorName, 6000)                     \
     X(GetErrorString, 6000)                   \
+    X(GraphReleaseUserObject, 11030)          \
     X(GraphRetainUserObject, 11030)           \
     X(MemAddressFree, 10020)                  \
     X(MemAddressReserve, 10020)               \

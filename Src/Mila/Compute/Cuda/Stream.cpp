@@ -76,8 +76,8 @@ std::shared_ptr<void> announceCapture() {
 
 std::shared_ptr<void> Detail::announceSharedCapture(std::shared_ptr<void>& memory,
                                                     std::function<bool(CUstream)> belongs) {
-    StreamTimeline::beforeCapture(nullptr);
-    return processWide<Captures>().announceShared(memory, std::move(belongs));
+    return std::make_shared<std::array<std::shared_ptr<void>, 2>>(
+        std::array{announceCapture(), processWide<Graphs>().lend(memory, std::move(belongs))});
 }
 
 Event::Event(int device, bool timed) : context_(&Context::primary(device)) {

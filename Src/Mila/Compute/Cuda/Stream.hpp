@@ -26,7 +26,8 @@ void awaitAllWork() noexcept;
 void orderStreams(const StreamRef& first, const StreamRef& second, int device);
 
 /// As `announceCapture`, for graphs that never run at once: all that are captured with one `memory` reuse each
-/// other's freed blocks. It starts as null. `belongs` tells the streams of this capture.
+/// other's freed blocks. It starts as null, and must be kept for as long as they can be launched.
+/// `belongs` tells the streams of this capture.
 [[nodiscard]] std::shared_ptr<void> announceSharedCapture(std::shared_ptr<void>& memory,
                                                           std::function<bool(CUstream_st*)> belongs);
 

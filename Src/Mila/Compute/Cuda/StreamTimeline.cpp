@@ -54,9 +54,8 @@ std::optional<StreamTimeline::Resolved> StreamTimeline::resolveCapture(CUstream 
     if (!capturing(handle)) {
         return std::nullopt;
     }
-    auto& captures = processWide<Captures>();
-    return Resolved{handle == CU_STREAM_LEGACY ? nullptr : captures.timelineOf(handle), nullptr,
-                    captures.noteForeign()};
+    return Resolved{handle == CU_STREAM_LEGACY ? nullptr : processWide<Graphs>().timelineOf(handle), nullptr,
+                    processWide<Captures>().noteForeign()};
 }
 
 StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const Context& context) {
@@ -72,13 +71,14 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
     if (stream.get() == nullptr) {
         return {};
     }
-    if (isDefaultStream(stream.get())) { // It could mean the current device's, or this one's.
-        if (CUcontext current = Context::current();
-            current != nullptr ? current != context.handle : context.device != 0) {
+    std::optional<ContextScope> scope;
+    if (CUcontext current = Context::current(); current != context.handle) {
+        // A default stream could mean the current device's, or this one's.
+        if (isDefaultStream(stream.get()) && (current != nullptr || context.device != 0)) {
             return {};
         }
+        scope.emplace(context);
     }
-    const ContextScope scope(context);
     if (auto capture = resolveCapture(stream.get())) { // First: asking for its id would spoil a capture.
         return std::move(*capture);
     }
@@ -191,8 +191,7 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
         const std::scoped_lock lock(mutex_);
         const ContextScope scope(context());
         if (ticket > fences_.recorded() && handle_ != nullptr && !processWide<Captures>().anyAnnounced()) {
-            // cuStreamQuery would be quicker. But with driver 580 it makes another thread's launch on that
-            // stream fail, if the graph holds a user object, as those that allocate do.
+            // cuStreamQuery would be quicker, but can break a launch on that stream: see `Graphs`.
             if (const CUresult result = record(handle_, cut()); result != CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) {
                 check(result, "cuEventRecord");
             }

@@ -11,7 +11,7 @@ namespace Mila::Dnn::Compute::Detail {
 /// Finds a block by its key. Chains run through the blocks, so nothing is allocated.
 class BlockTable {
 public:
-    void insert(Block* block) {
+    [[gnu::always_inline]] void insert(Block* block) {
         if (count_.add(1) > mostBlocks_) [[unlikely]] {
             grow();
         }
@@ -19,7 +19,7 @@ public:
     }
 
     /// The link that points at the block, or at null if there is none.
-    Block** find(Address key) noexcept {
+    [[gnu::always_inline]] Block** find(Address key) noexcept {
         Block** link = &buckets_[bucketOf(key)];
         while (*link != nullptr && (*link)->key != key) [[unlikely]] {
             link = &(*link)->next;
@@ -27,7 +27,7 @@ public:
         return link;
     }
 
-    Block* erase(Block** link) noexcept {
+    [[gnu::always_inline]] Block* erase(Block** link) noexcept {
         count_.subtract(1);
         return std::exchange(*link, (*link)->next);
     }
@@ -48,7 +48,7 @@ private:
     static constexpr std::size_t bucketsPerBlock = 8;
     static constexpr unsigned firstBits = 8;
 
-    [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return (key * 0x9E3779B97F4A7C15U >> 36) & mask_; }
+    [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return scatter(key) & mask_; }
 
     void link(Block* block) noexcept { block->next = std::exchange(buckets_[bucketOf(block->key)], block); }
 

@@ -8,17 +8,19 @@ namespace Mila::Dnn::Compute::Detail {
 /// A number that one thread at a time changes, and any may read.
 class Counter {
 public:
-    [[nodiscard]] std::size_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
-    void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
+    [[nodiscard, gnu::always_inline]] std::size_t get() const noexcept {
+        return value_.load(std::memory_order_relaxed);
+    }
+    [[gnu::always_inline]] void set(std::size_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
 
     /// Returns the sum.
-    std::size_t add(std::size_t value) noexcept {
+    [[gnu::always_inline]] std::size_t add(std::size_t value) noexcept {
         value += get();
         set(value);
         return value;
     }
 
-    void subtract(std::size_t value) noexcept { set(get() - value); }
+    [[gnu::always_inline]] void subtract(std::size_t value) noexcept { set(get() - value); }
 
 private:
     std::atomic<std::size_t> value_{0};

@@ -3,6 +3,7 @@
 #include <Mila/Compute/Pool/Lane.hpp>
 
 #include <list>
+#include <set>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -121,6 +122,15 @@ public:
     [[nodiscard]] bool hasClosed(const Lane& lane) {
         const std::scoped_lock lock(mutex_); // Timelines change only under it.
         return lane.timeline->closed();
+    }
+
+    /// How many threads, this one included, last needed room in a lane that is still open.
+    [[nodiscard]] std::size_t threadsThatGrew() {
+        std::set<const void*> threads{nullptr, BiasedLock::thisThread()};
+        for (const Lane& lane : *this) {
+            threads.insert(hasClosed(lane) ? nullptr : lane.lastThreadInNeed.load());
+        }
+        return threads.size() - 1;
     }
 
     void resetPeak() {

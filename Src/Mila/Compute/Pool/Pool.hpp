@@ -155,16 +155,16 @@ private:
         return block.requested == bytes || bytes == unknownSize;
     }
 
-    [[nodiscard]] Lane* cachedLane(const Timeline& timeline) const noexcept {
+    [[nodiscard, gnu::always_inline]] Lane* cachedLane(const Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes_[slot_].load(std::memory_order_acquire);
         return lane != nullptr && lane->pool == this ? lane : streamlessLane(timeline);
     }
 
-    [[nodiscard]] Lane* fastLane(const Timeline& timeline) const noexcept {
+    [[nodiscard, gnu::always_inline]] Lane* fastLane(const Timeline& timeline) const noexcept {
         return diverted() ? nullptr : cachedLane(timeline);
     }
 
-    void watchPeak(Lane& lane) {
+    [[gnu::always_inline]] void watchPeak(Lane& lane) {
         if (lane.liveBytes.get() > lane.allowance.get()) [[unlikely]] {
             notePeak(lane);
         }
@@ -182,7 +182,7 @@ private:
     // PoolGrowth.cpp
     void* supplyAndServe(const Request& request, bool underPressure);
     [[nodiscard]] bool stitches(std::size_t size) const noexcept;
-    [[nodiscard]] bool bloated(std::size_t request, std::size_t share) const noexcept;
+    [[nodiscard]] bool bloated(std::size_t request, std::size_t share);
     void* serveExactly(const Request& request);
     void supply(Lane& lane, std::size_t size, bool underPressure);
     Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);

@@ -87,9 +87,9 @@ bool Pool::stitches(std::size_t size) const noexcept {
     return layout_ == Layout::stitchedRange && size > source_->shape().granularity;
 }
 
-bool Pool::bloated(std::size_t request, std::size_t share) const noexcept {
+bool Pool::bloated(std::size_t request, std::size_t share) {
     const std::size_t needed = std::max(lanes_.peakLive(), request);
-    return pages_.held() > needed + needed / share + deferredBytesTolerated;
+    return pages_.held() > needed + needed / share + lanes_.threadsThatGrew() * deferredBytesTolerated;
 }
 
 void* Pool::serveExactly(const Request& request) {

@@ -36,11 +36,11 @@ public:
     void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
                          std::size_t alignment = 1) const noexcept {
         {
-            const std::scoped_lock lock(account_->mutex);
-            if (const auto block = account_->blocks.find(pointer);
-                block != account_->blocks.end() && block->second == bytes) {
-                account_->figures.liveBytes -= bytes;
-                account_->blocks.erase(block);
+            Shard& shard = account_->shardOf(pointer);
+            const std::scoped_lock lock(shard.mutex);
+            if (const auto block = shard.blocks.find(pointer); block != shard.blocks.end() && block->second == bytes) {
+                account_->live -= bytes;
+                shard.blocks.erase(block);
             }
         }
         resource_.deallocate(pointer, bytes, alignment, stream); // Which reports a wrong free.
@@ -62,39 +62,52 @@ public:
 
     [[nodiscard]] const std::string& name() const noexcept { return account_->name; }
     [[nodiscard]] BudgetStatistics statistics() const {
-        const std::scoped_lock lock(account_->mutex);
-        return account_->figures;
+        const std::size_t live = account_->live;
+        return {live, account_->peak, account_->limit, account_->allocations};
     }
 
 private:
-    struct Account {
-        Account(std::string label, std::size_t limit) : name(std::move(label)), figures{0, 0, limit, 0} {}
-        const std::string name;
+    /// Some of the live blocks, so that threads seldom meet.
+    struct alignas(64) Shard {
         std::mutex mutex;
-        BudgetStatistics figures;
         std::unordered_map<const void*, std::size_t> blocks;
     };
 
-    template <class Allocate> void* charge(std::size_t bytes, Allocate allocateIt) const {
-        std::unique_lock lock(account_->mutex);
-        auto& [live, peak, limit, allocations] = account_->figures;
-        if (bytes > limit - live) {
-            throw OutOfMemory("the budget \"" + name() + '"', {bytes, live, live, limit - live, limit});
+    struct Account {
+        Account(std::string label, std::size_t most) : name(std::move(label)), limit(most) {}
+        Shard& shardOf(const void* pointer) noexcept {
+            return shards[Detail::scatter(Detail::toAddress(pointer)) % shards.size()];
         }
-        live += bytes;
-        lock.unlock(); // The resource may call a handler that frees.
-        Detail::Rollback refund([this, bytes] {
-            const std::scoped_lock relock(account_->mutex);
-            account_->figures.liveBytes -= bytes;
-        });
+
+        const std::string name;
+        const std::size_t limit;
+        std::atomic<std::size_t> peak{0};
+        alignas(64) std::atomic<std::size_t> live{0};
+        std::atomic<std::uint64_t> allocations{0};
+        std::array<Shard, 128> shards;
+    };
+
+    template <class Allocate> void* charge(std::size_t bytes, Allocate allocateIt) const {
+        Account& account = *account_;
+        std::size_t live = account.live;
+        do {
+            if (bytes > account.limit - live) {
+                throw OutOfMemory("the budget \"" + name() + '"',
+                                  {bytes, live, live, account.limit - live, account.limit});
+            }
+        } while (!account.live.compare_exchange_weak(live, live + bytes));
+        Detail::Rollback refund([&account, bytes] { account.live -= bytes; });
         const Detail::BudgetLabel label(name());
         void* pointer = allocateIt();
         refund.cancel();
-        lock.lock();
-        const auto [block, fresh] = account_->blocks.try_emplace(pointer);
+        live = std::min<std::size_t>(live + bytes, account.live); // An out-of-memory handler may have freed some.
+        for (std::size_t peak = account.peak; peak < live && !account.peak.compare_exchange_weak(peak, live);) {
+        }
+        Shard& shard = account.shardOf(pointer);
+        const std::scoped_lock lock(shard.mutex);
+        const auto [block, fresh] = shard.blocks.try_emplace(pointer);
         block->second += bytes;
-        allocations += fresh ? 1 : 0;
-        peak = std::max(peak, live);
+        account.allocations += fresh ? 1 : 0;
         return pointer;
     }
 

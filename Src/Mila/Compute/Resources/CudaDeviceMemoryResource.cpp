@@ -142,6 +142,6 @@ CudaPool::Recipe deviceRecipe(const CudaDeviceProps& props) {
 } // namespace
 
 CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device)
-    : CudaResource(CudaPool::of("device", device, deviceRecipe)) {}
+    : CudaResource(CudaPool::of(CudaPool::Kind::device, device, deviceRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

@@ -30,6 +30,6 @@ CudaPool::Recipe managedRecipe(const CudaDeviceProps& props) {
 } // namespace
 
 CudaManagedMemoryResource::CudaManagedMemoryResource(int device)
-    : CudaResource(CudaPool::of("managed", device, managedRecipe)) {}
+    : CudaResource(CudaPool::of(CudaPool::Kind::managed, device, managedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

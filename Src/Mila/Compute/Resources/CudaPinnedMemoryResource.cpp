@@ -85,6 +85,6 @@ std::unique_ptr<CudaSource> Detail::makePinnedSource(const CudaDeviceProps& prop
 }
 
 CudaPinnedMemoryResource::CudaPinnedMemoryResource(int device)
-    : CudaResource(CudaPool::of("pinned", device, pinnedRecipe)) {}
+    : CudaResource(CudaPool::of(CudaPool::Kind::pinned, device, pinnedRecipe)) {}
 
 } // namespace Mila::Dnn::Compute

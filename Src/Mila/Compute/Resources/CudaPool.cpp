@@ -10,8 +10,10 @@ namespace {
 
 struct CudaPools {
     static constexpr const char* processName = "CudaPools";
-    std::shared_mutex mutex;
-    std::map<std::pair<std::string_view, int>, CudaPool> all;
+    std::mutex mutex;
+    std::list<CudaPool> all;
+    using ByKind = std::array<std::atomic<CudaPool*>, 3>;
+    std::vector<ByKind> byDevice = std::vector<ByKind>(static_cast<std::size_t>(driver().deviceCount));
 };
 
 Pool::Settings onDevice(Pool::Settings settings, int device) {
@@ -38,16 +40,17 @@ void* keepFor(const std::vector<std::shared_ptr<Timeline>>& graphs, Pool& pool, 
 
 } // namespace
 
-CudaPool& CudaPool::of(const char* kind, int device, Recipe (*recipe)(const CudaDeviceProps&)) {
+CudaPool& CudaPool::of(Kind kind, int device, Recipe (*recipe)(const CudaDeviceProps&)) {
     checkOrdinal(device);
     auto& pools = processWide<CudaPools>();
-    const std::pair<std::string_view, int> key{kind, device};
-    if (const std::shared_lock lock(pools.mutex); pools.all.contains(key)) {
-        return pools.all.at(key);
+    auto& known = pools.byDevice[static_cast<std::size_t>(device)][static_cast<std::size_t>(kind)];
+    if (known == nullptr) [[unlikely]] {
+        Recipe made = recipe(CudaDeviceProps::of(device));
+        if (const std::scoped_lock lock(pools.mutex); known == nullptr) {
+            known = &pools.all.emplace_back(device, std::move(made));
+        }
     }
-    Recipe made = recipe(CudaDeviceProps::of(device));
-    const std::unique_lock lock(pools.mutex);
-    return pools.all.try_emplace(key, device, std::move(made)).first->second;
+    return *known;
 }
 
 CudaPool::CudaPool(int device, Recipe recipe)

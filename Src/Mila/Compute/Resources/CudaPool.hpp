@@ -15,13 +15,15 @@ struct Context;
 /// A device's pool of one kind of memory, with the slow paths that turn a stream into a timeline.
 class CudaPool {
 public:
+    enum class Kind : std::uint8_t { device, pinned, managed };
+
     struct Recipe {
         Pool::Settings settings;
         std::unique_ptr<CudaSource> source;
     };
 
     /// The process's one pool of this kind on the device. It makes no context before it allocates.
-    static CudaPool& of(const char* kind, int device, Recipe (*recipe)(const CudaDeviceProps&));
+    static CudaPool& of(Kind kind, int device, Recipe (*recipe)(const CudaDeviceProps&));
 
     CudaPool(int device, Recipe recipe);
 
