@@ -3,7 +3,6 @@
 
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
-#include <Mila/Compute/Tensor/Transfers.hpp>
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -274,8 +273,8 @@ private:
                     self.at(device).resource.deallocateAsync(pointer, unknownSize, stream);
                 });
             }
-        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): CUDA has ended, by exit, fork or fault, and
-                                          // the memory with it.
+        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
+            // CUDA has ended, by exit, fork or fault, and the memory with it.
         }
     }
 

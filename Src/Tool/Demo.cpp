@@ -1,6 +1,6 @@
 #include <Tool/Demo.hpp>
 #include <Tool/Network.hpp>
-#include <Tool/Replay.hpp>
+#include <Tool/Summary.hpp>
 
 #include <fmt/format.h>
 

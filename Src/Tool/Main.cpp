@@ -3,6 +3,7 @@
 #include <Tool/Demo.hpp>
 #include <Tool/Input.hpp>
 #include <Tool/Report.hpp>
+#include <Tool/Summary.hpp>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>

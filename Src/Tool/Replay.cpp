@@ -1,10 +1,9 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Tool/Replay.hpp>
 
-#include <fmt/ranges.h>
-#include <nlohmann/json.hpp>
+#include <fmt/format.h>
 
 namespace Mila::Tool {
 namespace {
@@ -64,7 +63,7 @@ ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trac
     constexpr std::size_t eventsPerUpdate = 8192;
     Pool& pool = allocator.pool();
     std::vector<void*> pointers(trace.allocations());
-    const Detail::Rollback atEnd([&, earlierLimit = pool.limit()] {
+    const Detail::ScopeExit atEnd([&, earlierLimit = pool.limit()] {
         std::ranges::for_each(pointers, [&](void* pointer) { allocator.deallocate(pointer, unknownSize, 0); });
         pool.setLimit(earlierLimit);
     });
@@ -114,60 +113,6 @@ ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
     }
     DryRun dryRun(trace.streams.size());
     return replayOn(dryRun, "dry run", trace, options);
-}
-
-std::string bytesAsText(std::size_t bytes) {
-    constexpr std::array units{"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-    const auto unit = static_cast<std::size_t>(std::bit_width(bytes | 1U) - 1) / 10;
-    return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / static_cast<double>(std::size_t{1} << (10 * unit)),
-                       unit == 0 ? 0 : 2, units[unit]);
-}
-
-std::string replayAsText(const Trace& trace, const ReplayResult& result) {
-    const MemoryStatistics& figures = result.statistics;
-    std::string text =
-        fmt::format("{} allocations on {} stream{} ({})\n  peak live   {}\n  peak held   {}\n  waste       {:.2f}%\n",
-                    trace.allocations(), trace.streams.size(), trace.streams.size() == 1 ? "" : "s", result.place,
-                    bytesAsText(figures.peakLiveBytes), bytesAsText(figures.peakHeldBytes), figures.waste() * 100);
-    for (std::size_t number = 0; const auto& pass : result.passes) {
-        text += fmt::format("  pass {:<6} {:.1f} ns a pair, {} driver calls\n", ++number, pass.nanosecondsPerPair,
-                            pass.driverCalls);
-    }
-    const auto note = [&text](std::size_t count, std::string_view what) {
-        text += count != 0 ? fmt::format("{}: {}\n", what, count) : "";
-    };
-    note(trace.liveAtEnd, "Blocks still live at the end, and freed there");
-    note(trace.unmatchedFrees, "Frees of blocks from before the recording, left out");
-    note(trace.failedAllocations, "Failed allocations, left out");
-    text += trace.cutShort ? "The file ends within an event, which was left out.\n" : "";
-    if (!trace.otherMemories.empty()) {
-        text += fmt::format("This is {:?}. --memory chooses from {}.\n", trace.memory, trace.otherMemories);
-    }
-    return text + (result.refusal ? fmt::format("It does not fit: {}\n", *result.refusal) : "It fits.\n");
-}
-
-std::string replayAsJson(const Trace& trace, const ReplayResult& result) {
-    using Json = nlohmann::ordered_json;
-    Json json{{"fits", !result.refusal},
-              {"place", result.place},
-              {"memory", trace.memory},
-              {"other_memories", trace.otherMemories},
-              {"allocations", trace.allocations()},
-              {"streams", trace.streams.size()},
-              {"live_at_end", trace.liveAtEnd},
-              {"unmatched_frees", trace.unmatchedFrees},
-              {"failed_allocations", trace.failedAllocations},
-              {"cut_short", trace.cutShort},
-              {"peak_live_bytes", result.statistics.peakLiveBytes},
-              {"peak_reserved_bytes", result.statistics.peakHeldBytes},
-              {"measured_reserved_bytes", result.measuredBytes ? Json(*result.measuredBytes) : Json()},
-              {"waste", result.statistics.waste()},
-              {"refusal", result.refusal ? Json(*result.refusal) : Json()},
-              {"passes", Json::array()}};
-    for (const auto& pass : result.passes) {
-        json["passes"].push_back({{"ns_per_pair", pass.nanosecondsPerPair}, {"driver_calls", pass.driverCalls}});
-    }
-    return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 } // namespace Mila::Tool

@@ -53,10 +53,4 @@ struct ReplayResult {
 
 ReplayResult replay(const Trace& trace, const ReplayOptions& options);
 
-std::string replayAsText(const Trace& trace, const ReplayResult& result);
-std::string replayAsJson(const Trace& trace, const ReplayResult& result);
-
-/// As "1.50 GiB".
-std::string bytesAsText(std::size_t bytes);
-
 } // namespace Mila::Tool

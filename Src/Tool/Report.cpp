@@ -1,4 +1,5 @@
 #include <Tool/Report.hpp>
+#include <Tool/Summary.hpp>
 
 #include <fmt/format.h>
 

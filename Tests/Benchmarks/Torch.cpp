@@ -1,6 +1,6 @@
 // PyTorch's allocators, called from C++ so that Python's cost does not count. PYTORCH_CUDA_ALLOC_CONF picks the kind.
 #include <Benchmarks/Workloads.hpp>
-#include <Tool/Replay.hpp>
+#include <Tool/Summary.hpp>
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>

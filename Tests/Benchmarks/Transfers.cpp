@@ -2,7 +2,7 @@
 #include <Benchmarks/Measure.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Support/Gpu.hpp>
-#include <Tool/Replay.hpp>
+#include <Tool/Summary.hpp>
 
 #include <cuda_runtime_api.h>
 

@@ -1,3 +1,5 @@
+#include <Mila/Compute/Cuda/Graphs.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Support/Cuda.hpp>
 
 #include <future>
@@ -128,6 +130,27 @@ TEST_F(GraphFaults, Scenario22_ACaptureGetsWhatWasFreedBeforeIt) {
         EXPECT_EQ(Gpu::wrongWords(), 0U);
         Device().trim();
     }
+}
+
+TEST_F(GraphFaults, Scenario22_AGraphKeepsNoMoreThanItUses) {
+    const Stream stream;
+    static_cast<void>(Bytes(100 * bytes, {}, stream));
+    const Graph graph(stream.get(), [&] { useBlock(Device(), stream, stream.get()); });
+    Device().trim();
+    EXPECT_LE(Device().statistics().heldBytes, 8 * bytes); // The page around it.
+}
+
+TEST_F(GraphFaults, Scenario24_ABlockForgetsTheGraphsThatAreGone) {
+    const Stream stream;
+    const Bytes weights(bytes, {}, stream);
+    std::weak_ptr<Timeline> first;
+    for (int round = 0; round < 4; ++round, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+        const Graph graph(stream.get(), [&] {
+            weights.recordUse(stream);
+            first = round == 0 ? Detail::processWide<Detail::Graphs>().timelineOf(stream.get()) : first;
+        });
+    }
+    EXPECT_TRUE(first.expired());
 }
 
 TEST_F(GraphFaults, Scenario08_AGraphsMemoryStaysItsOwn) {

@@ -67,6 +67,23 @@ TEST_F(DeviceFaults, Scenario11_WhereNoDeviceIsNamedItIsTheStreamsOrTheCurrentOn
     EXPECT_CUDA(cudaSetDevice(0));
 }
 
+TEST_F(MachineFaults, Scenario17_AResetAlsoEndsItsGraphs) {
+    inFreshProcess([] {
+        const auto metadataAfter = [](int resets) {
+            for (; resets > 0; --resets) {
+                const Stream stream;
+                const auto allocate = [&] { static_cast<void>(StitchedBlock::Buffer(kibi, {}, stream)); };
+                cudaGraphExec_t neverDestroyed = nullptr;
+                EXPECT_CUDA(cudaGraphInstantiate(&neverDestroyed, capture(stream.get(), allocate).get(), 0));
+                EXPECT_CUDA(cudaDeviceReset());
+            }
+            return Device().pool().metadataBytes();
+        };
+        const std::size_t early = metadataAfter(3);
+        EXPECT_EQ(metadataAfter(10), early);
+    });
+}
+
 TEST_F(MachineFaults, Scenario17_AResetOrAStreamsEndAlsoEndsItsCapture) {
     for (const bool reset : {true, false}) {
         inFreshProcess([=] {

@@ -1,6 +1,7 @@
 // For libFuzzer: any text is read, or refused with `std::invalid_argument`. What is read must replay and report.
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Tool/Report.hpp>
+#include <Tool/Summary.hpp>
 
 namespace {
 

@@ -51,9 +51,10 @@ protected:
 
 TEST_P(TakingTurns, IdleStreamsShareTheirMemoryAndSettle) {
     const auto idle = [] { return true; };
-    const std::uint64_t first = pass(idle);
-    pass(idle);
-    EXPECT_LT(pass(idle), first / 20);
+    for (int warmUp = 0; warmUp < 5; ++warmUp) {
+        pass(idle);
+    }
+    EXPECT_EQ(pass(idle), 0U);
     EXPECT_LT(pool.statistics().waste(), 0.02);
 }
 
@@ -67,6 +68,18 @@ TEST_P(TakingTurns, StreamsThatAreOftenBusyHoldNoMoreThanEachNeeds) {
 
 INSTANTIATE_TEST_SUITE_P(Seeded, TakingTurns, testing::Range(1U, 4U));
 
+TEST(Lending, ASmallStreamDoesNotTieUpALargeOnesMemory) {
+    Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+    const auto large = std::make_shared<SwitchedTimeline>();
+    const auto small = std::make_shared<SwitchedTimeline>();
+    pool.deallocate(pool.allocate(gibi, 1, *large), gibi, *large);
+    void* block = pool.allocate(16 * mebi, 1, *small);
+    small->idle = false;
+    pool.deallocate(block, 16 * mebi, *small);
+    pool.allocate(gibi, 1, *large);
+    EXPECT_LE(pool.heldBytes(), gibi + 48 * mebi);
+}
+
 TEST(CallsWithoutAStream, ThreadsThatNeverMeetShareOneLane) {
     Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
     for (int thread = 0; thread < 8; ++thread) {
@@ -77,26 +90,29 @@ TEST(CallsWithoutAStream, ThreadsThatNeverMeetShareOneLane) {
     EXPECT_EQ(pool.heldBytes(), 64 * mebi);
 }
 
-TEST(CallsWithoutAStream, ThreadsThatMeetMoveApartAndGiveAllMemoryBack) {
+TEST(CallsWithoutAStream, ThreadsThatMeetMoveApartAndLeaveTheirLaneToTheNext) {
     Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+    const auto use = [&pool] {
+        pool.deallocate(pool.allocate(8 * mebi, 1, pool.everything()), 8 * mebi, pool.everything());
+    };
     const std::size_t oneLane = pool.metadataBytes();
-    void* earlier = pool.allocate(mebi, 1, pool.everything());
-    void* other = nullptr;
-    pool.setLimit(2 * mebi);
+    std::size_t twoLanes = 0;
+    pool.setLimit(0);
     pool.setOutOfMemoryHandler([&](std::size_t /*bytes*/) { // This thread is now within the pool.
         pool.setLimit({});
-        std::thread([&] {
-            other = pool.allocate(8 * mebi, 1, pool.everything());
-            pool.deallocate(earlier, mebi, pool.everything());
-        }).join();
+        std::thread(use).join();
+        twoLanes = pool.metadataBytes();
+        for (int thread = 0; thread < 40; ++thread) {
+            std::thread(use).join();
+        }
         return true;
     });
-    pool.deallocate(pool.allocate(8 * mebi, 1, pool.everything()), 8 * mebi, pool.everything());
-    pool.deallocate(other, 8 * mebi, pool.everything());
-    EXPECT_GT(pool.metadataBytes(), oneLane + sizeof(Detail::Arena));
+    use();
+    EXPECT_GT(twoLanes, oneLane + sizeof(Detail::Arena));
+    EXPECT_LT(pool.metadataBytes(), twoLanes + 2 * sizeof(Detail::Arena));
+    EXPECT_EQ(pool.heldBytes(), 8 * mebi);
     pool.trim();
     EXPECT_EQ(pool.heldBytes(), 0U);
-    EXPECT_EQ(pool.statistics().invalidFrees, 0U);
 }
 
 } // namespace

@@ -72,6 +72,12 @@ TEST(Budget, IsNotRefundedForAWrongFree) {
     EXPECT_EQ(budget.statistics().liveBytes, 0U);
 }
 
+TEST(Budget, IsRefundedForAFreeOfUnknownSize) {
+    const Budget budget("small", 1000, CpuMemoryResource());
+    budget.deallocateAsync(budget.allocateAsync(800, {}), unknownSize, {});
+    EXPECT_EQ(budget.statistics().liveBytes, 0U);
+}
+
 TEST(Budget, IsRefundedWhenTheResourceRefuses) {
     const DryRunMemoryResource resource;
     resource.setLimit(2 * mebi);

@@ -2,23 +2,21 @@
 
 #include <Mila/Compute/Cuda/Captures.hpp>
 #include <Mila/Compute/Cuda/EventFences.hpp>
-#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
 /// The work of all streams on all devices that have a context: what `cudaFree` would wait for.
 class AllWork final : public Timeline {
 public:
-    static AllWork& instance() {
-        struct Holder {
-            std::shared_ptr<AllWork> timeline = std::make_shared<AllWork>();
-        };
-        static AllWork& one =
-            *static_cast<Holder*>(System::processObject("AllWork", []() -> void* { return new Holder; }))->timeline;
-        return one;
-    }
+    static AllWork& instance() { return *processWide<Holder>().timeline; }
 
 private:
+    struct Holder {
+        static constexpr const char* processName = "AllWork";
+        std::shared_ptr<AllWork> timeline = std::make_shared<AllWork>();
+    };
+
     Progress query(Ticket ticket) override {
         auto& captures = processWide<Captures>();
         const auto noNewCapture = captures.holdOff();

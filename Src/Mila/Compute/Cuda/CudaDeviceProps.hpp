@@ -28,6 +28,7 @@ enum class CudaDeviceAttribute : int { // NOLINT(performance-enum-size): CUDA's 
     IsMultiGpuBoard = MultiGpuBoard,
 };
 
+/// An attribute, with the name that it has in text and JSON.
 struct NamedAttribute {
     std::string_view name;
     CudaDeviceAttribute attribute;
@@ -40,6 +41,7 @@ inline constexpr auto cudaDeviceAttributes = std::to_array<NamedAttribute>({
 #include <Mila/Compute/Cuda/DeviceTable.inc>
 });
 
+/// A device's identifiers, as bytes.
 using CudaUuid = std::array<std::uint8_t, 16>;
 using CudaLuid = std::array<std::uint8_t, 8>;
 
@@ -103,6 +105,7 @@ public:
     /// moment if the device has none. Throws `CudaError`, also if this is another machine's device.
     void refresh();
 
+    /// As the fields `name`, and `major` and `minor`.
     [[nodiscard]] std::string getName() const { return name; }
     [[nodiscard]] std::pair<int, int> getComputeCapability() const noexcept { return {major, minor}; }
 
@@ -125,6 +128,7 @@ public:
                static_cast<std::uint64_t>(memoryBusWidth);
     }
 
+    /// Whether the hardware computes in each format, and launches thread-block clusters.
     [[nodiscard]] bool supportsFp16() const noexcept { return atLeast(5, 3); }
     [[nodiscard]] bool supportsBf16() const noexcept { return atLeast(8, 0); }
     [[nodiscard]] bool supportsTf32() const noexcept { return atLeast(8, 0); }

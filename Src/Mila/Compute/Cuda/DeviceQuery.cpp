@@ -1,8 +1,8 @@
 // Fills a snapshot from CUDA. All that differs between toolkits is in DeviceTable.inc.
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
-#include <Mila/Compute/Platform/System.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
@@ -91,7 +91,7 @@ void CudaDeviceProps::refresh() {
     CudaDeviceProps fresh = read(ordinal);
     CUcontext context = nullptr;
     check(driver().DevicePrimaryCtxRetain(&context, ordinal), "cuDevicePrimaryCtxRetain");
-    const Rollback atEnd([device = ordinal] { driver().DevicePrimaryCtxRelease(device); });
+    const ScopeExit atEnd([device = ordinal] { driver().DevicePrimaryCtxRelease(device); });
     std::size_t total = 0;
     check(ContextScope(context)->MemGetInfo(&fresh.freeMemory.emplace(), &total), "cuMemGetInfo");
     *this = std::move(fresh);

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
 

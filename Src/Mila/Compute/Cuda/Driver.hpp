@@ -7,7 +7,8 @@
 
 #include <functional>
 
-/// The library calls the driver and not the runtime, so CUDA's current device and last error stay as they are.
+/// Once started, the library calls the driver and not the runtime, so CUDA's current device and last error stay as they
+/// are.
 namespace Mila::Dnn::Compute::Detail {
 
 // Each function, with the version of its signature.
@@ -82,7 +83,7 @@ struct Driver {
 /// Throws `CudaError` where CUDA cannot be used.
 const Driver& driver();
 
-/// Whether the linker sends the program's captures and resets through the library.
+/// Whether the linker sends the program's captures, graphs and resets through the library.
 bool callsAreIntercepted() noexcept;
 
 /// Whether this process is a child that was forked after CUDA started.

@@ -1,7 +1,9 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/Graphs.hpp>
+#include <Mila/Compute/Cuda/Stream.hpp>
 
 #include <algorithm>
+#include <optional>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -12,6 +14,8 @@ public:
         lastLaunch_ = AllWork::instance().now();
         close();
     }
+
+    [[nodiscard]] bool replays() const noexcept override { return true; }
 
 private:
     Progress query(Ticket /*ticket*/) override {
@@ -106,9 +110,11 @@ std::shared_ptr<void> Graphs::lend(std::shared_ptr<void>& memory, std::function<
 
 void Graphs::endCapture(CUstream stream, const std::function<CUgraph()>& end) {
     std::weak_ptr<Anchor> anchored;
-    if (const std::scoped_lock lock(mutex_); !captures_.empty() && !forked()) {
-        if (const CaptureInfo capture(stream); capture.active() && captures_.contains(capture.id)) {
-            anchored = captures_[capture.id];
+    if (!forked()) { // Where a lost thread may hold the mutexes.
+        const std::scoped_lock lock(mutex_);
+        if (const auto capture = captures_.empty() ? std::nullopt : std::optional(CaptureInfo(stream));
+            capture && capture->active() && captures_.contains(capture->id)) {
+            anchored = captures_[capture->id];
         }
     }
     if (CUgraph graph = end(); graph != nullptr && !anchored.expired()) {
@@ -117,31 +123,50 @@ void Graphs::endCapture(CUstream stream, const std::function<CUgraph()>& end) {
     }
 }
 
-void Graphs::buildExecutable(CUgraph graph, const std::function<CUgraphExec()>& build) {
-    std::unique_lock lock(handlesMutex_);
-    std::shared_ptr<Memory> memory = held_.contains(graph) ? held_[graph] : nullptr;
+// Takes the user object off the graph, and holds its memory instead.
+bool Graphs::lift(CUgraph graph) noexcept {
     const auto entry = anchors_.extract(graph);
-    const auto anchored = entry && !forked() ? entry.mapped().lock() : nullptr;
-    const bool lifted =
-        anchored && !memory && driver().GraphReleaseUserObject(graph, anchored->object, 1) == CUDA_SUCCESS;
+    const auto anchored = entry ? entry.mapped().lock() : nullptr;
+    try {
+        if (!anchored || !held_.try_emplace(graph, Hold{anchored->memory, &Context::primary(currentDevice())}).second) {
+            return false;
+        }
+    } catch (const std::exception&) { // The user object still keeps it safe.
+        return false;
+    }
+    return driver().GraphReleaseUserObject(graph, anchored->object, 1) == CUDA_SUCCESS;
+}
+
+void Graphs::buildExecutable(CUgraph graph, const std::function<CUgraphExec()>& build) {
+    if (forked()) {
+        build();
+        return;
+    }
+    std::unique_lock lock(handlesMutex_);
+    const bool lifted = lift(graph);
     if (!lifted) { // The executable gets whatever user objects the graph has.
         lock.unlock();
     }
     CUgraphExec executable = build();
-    if (lifted) {
-        memory = anchored->memory;
-        try {
-            anchors_[graph] = anchor(graph, memory);
-        } catch (const CudaError&) {
-            held_[graph] = memory;
-        }
-    } else {
+    if (!lifted) {
         lock.lock();
     }
     held_.erase(executable);
-    if (executable != nullptr && memory) {
-        held_[executable] = memory;
+    if (executable != nullptr && held_.contains(graph)) {
+        held_.emplace(executable, held_.at(graph));
     }
+    try {
+        if (lifted) {
+            anchors_[graph] = anchor(graph, held_.at(graph).memory);
+            held_.erase(graph);
+        }
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): it stays held until the graph is destroyed.
+    }
+}
+
+void Graphs::afterReset() noexcept {
+    const std::scoped_lock lock(handlesMutex_);
+    std::erase_if(held_, [](const auto& entry) { return !entry.second.context->alive(); });
 }
 
 void Graphs::forget(const void* handle) noexcept {

@@ -43,6 +43,9 @@ public:
     /// Call it before a graph or an executable is destroyed.
     void forget(const void* handle) noexcept;
 
+    /// Forgets the executables that a reset has destroyed.
+    void afterReset() noexcept;
+
 private:
     struct Memory;
 
@@ -52,11 +55,17 @@ private:
         CUuserObject object = nullptr;
     };
 
+    struct Hold {
+        std::shared_ptr<Memory> memory;
+        const Context* context;
+    };
+
     struct Loan {
         std::shared_ptr<Memory> memory;
         std::function<bool(CUstream)> belongs;
     };
 
+    bool lift(CUgraph graph) noexcept;
     static std::shared_ptr<Anchor> anchor(CUgraph graph, std::shared_ptr<Memory> memory);
 
     std::mutex mutex_; ///< Guards the next two, and the timelines of each `Memory`.
@@ -65,7 +74,7 @@ private:
 
     std::mutex handlesMutex_; ///< Guards the next two.
     std::map<const void*, std::weak_ptr<Anchor>> anchors_; ///< Of graphs whose capture was seen to end.
-    std::map<const void*, std::shared_ptr<Memory>> held_; ///< For handles that have no user object.
+    std::map<const void*, Hold> held_; ///< For handles that have no user object.
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -3,7 +3,7 @@
 // In a program that is linked without that, the fast path stays off. Graphs.hpp says why graphs' calls are here.
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
-#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 #include <driver_types.h>
 
@@ -69,6 +69,7 @@ template <class Result> Result destroyStream(Result (*real)(CUstream), CUstream 
 template <class Result> Result afterReset(Result result) {
     if (result == Result{}) {
         processWide<Captures>().afterReset();
+        processWide<Graphs>().afterReset();
         StreamTimeline::afterReset();
         Context::afterReset();
     }

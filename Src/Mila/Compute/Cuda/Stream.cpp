@@ -1,6 +1,7 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 namespace Mila::Dnn::Compute {
 
@@ -29,7 +30,7 @@ CUstream createStream(int device, int priority) {
 
 void Detail::synchronize(const StreamRef& stream, int device) {
     if (stream.usable()) {
-        const auto* known = static_cast<const StreamTimeline*>(stream.timeline());
+        const auto* known = StreamTimeline::of(stream);
         const ContextScope scope(known != nullptr ? living(&known->context(), stream.get()) : Context::primary(device));
         check(scope->StreamSynchronize(stream.get()), "cuStreamSynchronize");
         return;
@@ -41,8 +42,8 @@ void Detail::synchronize(const StreamRef& stream, int device) {
 void Detail::awaitAllWork() noexcept {
     try {
         synchronize({}, 0);
-    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): a faulted device runs nothing more, and its next
-                                      // call says so.
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
+        // A faulted device runs nothing more, and its next call says so.
     }
 }
 
@@ -64,9 +65,17 @@ int currentDevice() {
     return device;
 }
 
+int Detail::deviceOf(const void* pointer) {
+    int device = 0;
+    if (driver().deviceCount > 1) {
+        check(driver().PointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, toAddress(pointer)),
+              "cuPointerGetAttribute");
+    }
+    return device;
+}
+
 int Detail::deviceOfStream(const StreamRef& stream) {
-    return stream.timeline() != nullptr ? static_cast<const StreamTimeline*>(stream.timeline())->context().device
-                                        : currentDevice();
+    return stream.timeline() != nullptr ? StreamTimeline::of(stream)->context().device : currentDevice();
 }
 
 std::shared_ptr<void> announceCapture() {
@@ -135,7 +144,7 @@ Stream Stream::adopt(const StreamRef& handle, int device) {
 
 Stream::~Stream() {
     if (ref_.timeline() != nullptr) {
-        static_cast<StreamTimeline*>(ref_.timeline())->detach();
+        StreamTimeline::of(ref_)->detach();
     }
     if (owned_ && context_->alive()) {
         processWide<Captures>().end(get());

@@ -19,6 +19,9 @@ void synchronize(const StreamRef& stream, int device);
 /// The device of a `Stream`, and for any other the current one.
 int deviceOfStream(const StreamRef& stream);
 
+/// The device that holds CUDA memory.
+int deviceOf(const void* pointer);
+
 /// For destructors: waits for all work, if that can be done.
 void awaitAllWork() noexcept;
 
@@ -58,6 +61,7 @@ public:
 
     ~Event();
 
+    /// Marks the work that is queued on the stream now. `ready` asks whether it has ended, and `synchronize` waits.
     void record(const StreamRef& stream);
     [[nodiscard]] bool ready() const;
     void synchronize() const;
@@ -100,6 +104,7 @@ public:
     [[nodiscard]] CUstream_st* get() const noexcept { return ref_.get(); }
     [[nodiscard]] int device() const noexcept;
 
+    /// Waits for the work that is queued now.
     void synchronize() const { Detail::synchronize(ref_, device()); }
 
     /// Makes later work on this stream wait for the event.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Block.hpp>
+#include <Mila/Compute/Pool/Address.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
 struct CUstream_st;

@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 #include <algorithm>
 
@@ -60,7 +61,7 @@ std::optional<StreamTimeline::Resolved> StreamTimeline::resolveCapture(CUstream 
 
 StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const Context& context) {
     if (stream.timeline() != nullptr) {
-        auto& known = static_cast<StreamTimeline&>(*stream.timeline());
+        auto& known = *of(stream);
         const std::scoped_lock lock(known.mutex_);
         if (known.handle_ == nullptr || !known.context().alive()) {
             return {};
@@ -204,10 +205,10 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
             return ticket <= fences_.recorded() ? Progress::pending : Progress::blocked;
         }
     }
-    return awaitAllWork(ticket);
+    return pollStandIn(ticket);
 }
 
-Timeline::Progress StreamTimeline::awaitAllWork(Ticket ticket) {
+Timeline::Progress StreamTimeline::pollStandIn(Ticket ticket) {
     AllWork& all = AllWork::instance();
     std::unique_lock lock(mutex_);
     if (standIn_ && all.reached(standIn_->second)) {

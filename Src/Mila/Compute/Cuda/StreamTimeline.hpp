@@ -25,6 +25,11 @@ public:
         std::shared_ptr<void> capture; ///< Keeps fences out of the capture while it lives.
     };
 
+    /// Null unless it names a `Stream` that takes the fast path.
+    static StreamTimeline* of(const StreamRef& stream) noexcept {
+        return static_cast<StreamTimeline*>(stream.timeline());
+    }
+
     /// The default streams' handles mean those of `context`, if that is current.
     static Resolved resolve(const StreamRef& stream, const Context& context);
 
@@ -56,7 +61,7 @@ private:
     static std::optional<Resolved> resolveCapture(CUstream handle);
     Progress query(Ticket ticket) override;
     CUresult record(CUstream handle, Ticket ticket);
-    Progress awaitAllWork(Ticket ticket);
+    Progress pollStandIn(Ticket ticket);
 
     static constexpr int fencesAfterInterest = 256;
 

@@ -2,6 +2,7 @@
 // join them, since hidden visibility, version scripts and RTLD_LOCAL each keep symbols apart. So each copy
 // carries an ELF note that points at its list, and all use the list of the first that was loaded.
 // Copies of different releases stay apart, because their objects' layouts may differ.
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <link.h>
@@ -82,8 +83,8 @@ void* processObject(const char* name, void* (*create)()) {
         }
         fresh->next = first;
         if (objects().compare_exchange_strong(first, fresh.get())) {
-            static_cast<void>(
-                fresh.release()); // NOLINT(bugprone-unused-return-value): the list has it, and the next round finds it.
+            // NOLINTNEXTLINE(bugprone-unused-return-value): the list has it, and the next round finds it.
+            static_cast<void>(fresh.release());
         }
     }
 }

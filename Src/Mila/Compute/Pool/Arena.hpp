@@ -96,6 +96,17 @@ public:
         return taken;
     }
 
+    /// Takes out up to `bytes`, from the ends of the largest holes.
+    std::vector<Extent> surrenderExcess(std::size_t bytes, std::size_t granularity) {
+        std::vector<Extent> taken;
+        for (auto all = holes(granularity); bytes >= granularity && !all.empty(); all.pop_back()) {
+            Block* hole = all.back();
+            const Address start = hole->size > bytes ? roundUp(hole->end() - bytes, granularity) : hole->address;
+            bytes -= taken.emplace_back(surrender(hole, {start, hole->end() - start})).size;
+        }
+        return taken;
+    }
+
     /// Takes out every hole that is large, or that may merge with another arena's.
     std::vector<Extent> surrenderAllButPockets() {
         std::vector<Extent> taken;

@@ -1,29 +1,10 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include <Mila/Compute/Pool/Address.hpp>
+
 #include <vector>
 
-namespace Mila::Dnn::Compute {
-
-/// An address as a number: the pool never reads or writes the memory that it manages.
-using Address = std::uintptr_t;
-
-namespace Detail {
-
-inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
-
-/// `step` is a power of two.
-constexpr std::size_t roundUp(std::size_t value, std::size_t step) noexcept { return (value + step - 1) & ~(step - 1); }
-
-/// A hash whose low bits differ even for aligned addresses.
-constexpr std::size_t scatter(Address address) noexcept { return address * 0x9E3779B97F4A7C15U >> 36; }
-
-inline Address toAddress(const void* pointer) noexcept { return reinterpret_cast<Address>(pointer); }
-
-inline void* toPointer(Address address) noexcept {
-    return reinterpret_cast<void*>(address); // NOLINT(performance-no-int-to-ptr)
-}
+namespace Mila::Dnn::Compute::Detail {
 
 struct Span {
     Address address = 0;
@@ -53,7 +34,7 @@ struct Block : Extent {
     std::uint16_t bin = 0;
     bool free = false;
     bool shared = false; ///< Also used on other streams.
-    std::uint16_t fences = 0; ///< How many must pass before a deferred free takes effect.
+    std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
 };
 
 /// Recycles block records. A record stays readable for the store's life, so a stale hint is harmless.
@@ -90,5 +71,4 @@ private:
     std::vector<std::vector<Block>> slabs_;
 };
 
-} // namespace Detail
-} // namespace Mila::Dnn::Compute
+} // namespace Mila::Dnn::Compute::Detail

@@ -144,6 +144,9 @@ public:
     std::uint64_t lastShareAsked = 0; ///< This and the next are guarded by the lane set's mutex.
     std::size_t liveAtShare = 0;
 
+    Counter mostNeeded; ///< The most that it has had live when it needed more room.
+    std::size_t seat = 0; ///< For a lane without a stream: whose it is.
+
     std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
     std::size_t allocationsWhenIdle = 0;
     std::atomic<Clock::time_point> busyUntil{};

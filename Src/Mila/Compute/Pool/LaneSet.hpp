@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Lane.hpp>
+#include <Mila/Compute/Pool/Seat.hpp>
 
 #include <list>
 #include <set>
@@ -39,6 +40,7 @@ public:
             const Lane::Guard guard(lane->lock);
             lane->timeline = timeline.shared_from_this();
             lane->lastFree = 0; // Tickets start anew.
+            lane->mostNeeded.set(0);
             lane->deferred.forgetTickets();
             lane->arena.live().forEach([&, heir = lane](Block& block) {
                 block.freedAt = 0;
@@ -51,20 +53,21 @@ public:
 
     /// This thread's lane for calls without a stream, or null if it has yet to be opened.
     [[nodiscard]] Lane* streamless() const noexcept {
-        return streamless_[seat() % streamless_.size()].load(std::memory_order_acquire);
+        return streamless_[Seat::ofThisThread()].load(std::memory_order_acquire);
     }
 
-    /// Opens that lane. All threads start in one, which is tightest, and move on when they meet another there.
+    /// Opens that lane. A thread that meets another there moves to one of its own.
     Lane& openStreamless(const Pool* pool, Timeline& everything) {
-        Lane* lane = streamless();
-        if (lane != nullptr && lane->threadsInNeed == 0) {
-            return *lane;
+        if (const Lane* lane = streamless(); lane != nullptr && lane->threadsInNeed != 0) {
+            Seat::moveApart();
         }
-        const std::scoped_lock lock(mutex_);
-        seat() = lane != nullptr ? ++lastSeat_ : seat();
         if (streamless() == nullptr) {
-            streamless_[seat() % streamless_.size()] = &add(pool, everything, false);
-            streamlessCount_.add(1);
+            if (const std::scoped_lock lock(mutex_); streamless() == nullptr) {
+                Lane& fresh = add(pool, everything, false);
+                fresh.seat = Seat::ofThisThread();
+                streamlessCount_.add(1);
+                streamless_[fresh.seat] = &fresh;
+            }
         }
         return *streamless();
     }
@@ -118,10 +121,10 @@ public:
         }
     }
 
-    /// Whether the lane's timeline takes no more work. Unlike the lane's lock, this does not disturb its thread.
+    /// Whether the lane's timeline or thread has ended. Unlike the lane's lock, this does not disturb its thread.
     [[nodiscard]] bool hasClosed(const Lane& lane) {
         const std::scoped_lock lock(mutex_); // Timelines change only under it.
-        return lane.timeline->closed();
+        return lane.timeline->closed() || Seat::vacated(lane.seat);
     }
 
     /// How many threads, this one included, last needed room in a lane that is still open.
@@ -142,11 +145,6 @@ public:
     std::mutex& mutex() noexcept { return mutex_; }
 
 private:
-    static std::size_t& seat() noexcept {
-        thread_local std::size_t number = 0;
-        return number;
-    }
-
     Lane& add(const Pool* pool, Timeline& timeline, bool inOrder) {
         Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);
         fresh.nextInPool = first_.load();
@@ -169,8 +167,7 @@ private:
     std::atomic<Lane*> first_{nullptr};
     std::unordered_map<const Timeline*, Lane*> byTimeline_;
     std::array<std::atomic<Lane*>, 1024> homes_{}; ///< Where a block near an address was last found.
-    std::array<std::atomic<Lane*>, 32> streamless_{};
-    std::size_t lastSeat_ = 0;
+    std::array<std::atomic<Lane*>, Seat::count> streamless_{};
     Counter streamlessCount_;
     Counter peakLive_;
     std::uint64_t shares_ = 0;

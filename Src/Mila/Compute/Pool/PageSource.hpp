@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Block.hpp>
+#include <Mila/Compute/Pool/Address.hpp>
 
 #include <atomic>
 #include <optional>
@@ -15,6 +15,7 @@ public:
     /// The source's name for the physical memory of one page.
     using Handle = std::uint64_t;
 
+    /// What the calls below do.
     enum class Layout : std::uint8_t {
         exact, ///< `reserve` allocates, once for each block and at the block's size.
         segments, ///< `reserve` allocates; the pool divides each allocation.
@@ -22,6 +23,7 @@ public:
         stitchedRange ///< As `range`, and a page can be mapped at several addresses.
     };
 
+    /// What a pool must know of its source.
     struct Shape {
         Layout layout = Layout::segments;
         std::size_t granularity = 2 * Detail::mebibyte; ///< Of every size; a power of two.
@@ -33,14 +35,20 @@ public:
     PageSource& operator=(const PageSource&) = delete;
     virtual ~PageSource() = default;
 
+    /// Takes memory or addresses, as the layout says, and gives them back.
     virtual Address reserve(std::size_t bytes) = 0;
     virtual void unreserve(Address address, std::size_t bytes) noexcept = 0;
+
+    /// Makes and destroys the physical memory of a page.
     virtual Handle create(std::size_t /*bytes*/) { return 0; }
     virtual void destroy(Handle /*page*/) noexcept {}
+
+    /// Puts a page at a reserved address, and takes it away.
     virtual void map(Address /*address*/, std::size_t /*bytes*/, Handle /*page*/) {}
+    virtual void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept {}
+
     /// Called on a run of newly mapped pages, before any is used.
     virtual void enable(Address /*address*/, std::size_t /*bytes*/) {}
-    virtual void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept {}
 
     /// Called after a trim, to finish any release that the system refused.
     virtual void tidy() noexcept {}

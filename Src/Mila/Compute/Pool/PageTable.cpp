@@ -1,5 +1,5 @@
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/PageTable.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
 
 #include <algorithm>
 
@@ -21,7 +21,7 @@ Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size
         range = target = segmented() ? reserve(bytes) : reserveRoomy(std::max(bytes, blockBytes));
     }
     const Extent grown{{target->top, bytes}, target.get()};
-    Rollback rollback([&] {
+    ScopeExit rollback([&] {
         if (target->pages == 0) {
             emptyRanges_.push_back(*target);
         }
@@ -53,7 +53,7 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
 
 void PageTable::addPage(const std::shared_ptr<Range>& range, std::size_t bytes) {
     const PageSource::Handle handle = source_->create(bytes);
-    Rollback rollback([&] { source_->destroy(handle); });
+    ScopeExit rollback([&] { source_->destroy(handle); });
     source_->map(range->top, bytes, handle);
     rollback.cancel();
     pages_.emplace(range->top, Page{{range->top, bytes}, handle, range});
@@ -154,7 +154,7 @@ std::unique_ptr<Stitch> PageTable::stitch(std::span<const Span> pieces) {
     made->mapping.address = reserve(made->mapping.size)->address;
     --ranges_;
     made->view.address = made->mapping.address + (pieces.front().address - pages.front()->address);
-    Rollback rollback([&] { unstitch(*made); });
+    ScopeExit rollback([&] { unstitch(*made); });
     for (Address at = made->mapping.address; Page* page : pages) {
         source_->map(at, page->size, page->handle);
         made->pages.push_back(page);

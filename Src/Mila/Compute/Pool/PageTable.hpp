@@ -1,7 +1,7 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Lane.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
+#include <Mila/Compute/Pool/StitchCache.hpp>
 
 #include <functional>
 #include <map>

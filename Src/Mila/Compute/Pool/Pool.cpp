@@ -1,7 +1,9 @@
 // A pool's life, its slow paths and its reports.
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
 
 #include <fmt/format.h>
 
@@ -71,7 +73,7 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
     const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
     const Request request{laneOf(timeline), bytes, alignment, size + slack, &timeline == everything_.get()};
     ++request.lane.threadsInNeed;
-    const Rollback atEnd([&] { --request.lane.threadsInNeed; });
+    const ScopeExit atEnd([&] { --request.lane.threadsInNeed; });
     if (layout_ == Layout::stitchedRange && !request.lane.inOrder) {
         collectPromptly(request.lane);
     } else {
@@ -180,7 +182,7 @@ std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
         if (!home.timeline->reached((*link)->freedAt)) {
             earlierWork = Fence{home.timeline, (*link)->freedAt};
         }
-        if (std::erase_if(home.otherUsers[*link], [](const auto& user) { return user->ended(); }) != 0) {
+        if (std::erase_if(home.otherUsers[*link], [](const auto& user) { return user->closed(); }) != 0) {
             home.share(*link, *everything_);
         }
         home.share(*link, timeline);

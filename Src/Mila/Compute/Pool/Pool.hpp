@@ -1,7 +1,7 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/LaneSet.hpp>
+#include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/PageTable.hpp>
 #include <Mila/Compute/Pool/Statistics.hpp>
 
@@ -20,9 +20,6 @@ enum class Reuse : std::uint8_t {
 /// Called with the requested size when nothing more can be reclaimed. It may free memory, and
 /// returns whether to try again.
 using OutOfMemoryHandler = std::function<bool(std::size_t)>;
-
-/// Stands for a block's size in a free, where the caller does not know it.
-inline constexpr std::size_t unknownSize = std::numeric_limits<std::size_t>::max();
 
 /// The allocator behind every resource. Thread-safe.
 class Pool {
@@ -191,7 +188,8 @@ private:
     void* awaitOwnFrees(const Request& request);
 
     // PoolLending.cpp
-    void gather(Lane& lane);
+    bool gather(Lane& lane);
+    void shed(Lane& lane);
     bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
 
     // PoolExtension.cpp

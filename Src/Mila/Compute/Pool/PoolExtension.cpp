@@ -1,7 +1,8 @@
 // Blocks that grow in place. Each has a range to itself; once freed, its pages serve like any others.
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
 
 namespace Mila::Dnn::Compute {
 
@@ -12,7 +13,7 @@ void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
         releaseIdle();
     }
     return serveUnderPressure(bytes, [&]() -> void* {
-        const Rollback atEnd([this] { unreserveEmptyRanges(); });
+        const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
         try {
             const std::scoped_lock lock(growthMutex_);
             return attempt();

@@ -1,6 +1,6 @@
 // How a lane gets more room: by stitching its holes, from other lanes, and last from the source.
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
 #include <Mila/Compute/Pool/StitchPlan.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -62,7 +62,8 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     Lane& lane = request.lane;
     const std::size_t size = underPressure ? request.size : Arena::footprint(request.size);
     lane.lastThreadInNeed = BiasedLock::thisThread();
-    const Rollback atEnd([this] { unreserveEmptyRanges(); });
+    lane.mostNeeded.set(std::max(lane.mostNeeded.get(), lane.liveBytes.get() + size));
+    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
     if (layout_ == Layout::exact ||
         (layout_ == Layout::segments && bloated(request.size, 2))) { // Segments never merge.
         releaseIdle();
@@ -70,12 +71,13 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     try {
         const std::scoped_lock lock(growthMutex_);
         void* pointer = layout_ == Layout::exact ? serveExactly(request) : serve(request, underPressure);
-        if (pointer == nullptr && stitches(size)) {
-            gather(lane);
-            pointer = serve(request, underPressure);
-        }
+        const bool gathered = pointer == nullptr && stitches(size) && gather(lane);
+        pointer = gathered ? serve(request, underPressure) : pointer;
         for (; pointer == nullptr; pointer = serve(request, underPressure)) {
             supply(lane, size, underPressure);
+        }
+        if (gathered) {
+            shed(lane);
         }
         return pointer;
     } catch (const std::bad_alloc&) {
@@ -136,7 +138,7 @@ void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
         }
         tail = grown.origin == range.get() ? Span{tail.address, tail.size + grown.size} : grown;
     }
-    Rollback rollback([&] { pages_.release(grown); });
+    ScopeExit rollback([&] { pages_.release(grown); });
     std::unique_ptr<Stitch> stitch;
     if (stitching && tail.size < size) {
         if (const StitchPlan plan(pages_, holes, tail); plan.bytes() >= size) {

@@ -54,16 +54,18 @@ template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
 
 // Stitches made from whatever a lane happens to hold would never be the same twice, and would leave
 // the pages that two lanes share unused. So streams that take turns hand all their free memory on.
-void Pool::gather(Lane& lane) {
+bool Pool::gather(Lane& lane) {
+    bool gathered = false;
     for (Lane& lender : lanes_) {
         if (&lender == &lane || lender.spareBytes() == 0 || wantedElsewhere(lanes_, lender)) {
             continue;
         }
-        if (streamsOverlap_ || !canLend(lane)) { // The lender might not get it back, and would grow anew.
-            return;
+        if (streamsOverlap_ || lane.freeFence().timeline->replays() || !canLend(lane)) {
+            break; // The lender might not get it back, and would grow anew.
         }
         lender.collect();
         if (lend(lender, lane, [](Arena& arena) { return arena.surrenderAllButPockets(); })) {
+            gathered = true;
             // With one growing end between them, their free memory merges as one lane's would.
             const auto ours = lane.growsInto.lock();
             const auto theirs = lender.growsInto.lock();
@@ -73,6 +75,17 @@ void Pool::gather(Lane& lane) {
                 lane.arena.heap().growAt(range->top);
             }
         }
+    }
+    return gathered;
+}
+
+// A lane's next free ties all its holes to its stream. So after gathering, it keeps only what it may need.
+void Pool::shed(Lane& lane) {
+    const std::size_t kept = lane.mostNeeded.get() + lane.mostNeeded.get() / 4;
+    if (&lane != unordered_ && lane.arena.heap().bytes() > kept) {
+        const std::size_t excess = lane.arena.heap().bytes() - kept;
+        lend(lane, *unordered_,
+             [&](Arena& arena) { return arena.surrenderExcess(excess, source_->shape().granularity); });
     }
 }
 

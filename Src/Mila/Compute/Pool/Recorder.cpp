@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>

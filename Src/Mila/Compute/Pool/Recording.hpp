@@ -8,6 +8,7 @@ namespace Mila::Dnn::Compute {
 /// earlier recording. `MILA_COMPUTE_TRACE=PATH` does the same. Throws `std::system_error`.
 void startRecording(const std::string& path);
 
+/// Ends the recording, if there is one.
 void stopRecording() noexcept;
 
 /// Marks the end of a step in the recording, if there is one.

@@ -15,7 +15,7 @@ class Lane;
 
 /// A queue of work that may touch memory: a stream, a graph, or all streams together.
 ///
-/// A ticket stands for the work queued so far. Taking one is a plain load; a real fence is recorded
+/// A ticket stands for the work queued so far. Taking one is a plain load; a real fence need be recorded
 /// only when someone polls, and then serves every ticket taken before it.
 class Timeline : public std::enable_shared_from_this<Timeline> {
 public:
@@ -40,11 +40,11 @@ public:
     /// Asks whether the ticket's work has ended. Never waits for it.
     Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : query(ticket); }
 
+    /// Whether its work may run again at any time, as a graph's. Then no free block leaves its lane before it ends.
+    [[nodiscard]] virtual bool replays() const noexcept { return false; }
+
     /// Whether no more work can be queued.
     [[nodiscard]] bool closed() const noexcept { return closed_.load(); }
-
-    /// Whether it is closed, and its work is known to have ended.
-    [[nodiscard]] bool ended() const noexcept { return closed() && reached(now()); }
 
     void close() noexcept {
         closed_.store(true);

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
-#include <Mila/Compute/Pool/Statistics.hpp>
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
 #include <memory_resource>
@@ -11,6 +11,7 @@
 
 namespace Mila::Dnn::Compute {
 
+/// A budget's figures, in requested bytes.
 struct BudgetStatistics {
     std::size_t liveBytes = 0;
     std::size_t peakLiveBytes = 0;
@@ -33,19 +34,22 @@ public:
         return charge(bytes, [&] { return resource_.allocate(bytes, alignment, stream); });
     }
 
+    /// Frees a block, and refunds its bytes.
     void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
                          std::size_t alignment = 1) const noexcept {
         {
             Shard& shard = account_->shardOf(pointer);
             const std::scoped_lock lock(shard.mutex);
-            if (const auto block = shard.blocks.find(pointer); block != shard.blocks.end() && block->second == bytes) {
-                account_->live -= bytes;
+            if (const auto block = shard.blocks.find(pointer);
+                block != shard.blocks.end() && (block->second == bytes || bytes == unknownSize)) {
+                account_->live -= block->second;
                 shard.blocks.erase(block);
             }
         }
         resource_.deallocate(pointer, bytes, alignment, stream); // Which reports a wrong free.
     }
 
+    /// As the resource's. Only the bytes in use are charged, here and in `extend`.
     [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const
         requires requires(R& resource) { resource.canExtend(); }
     {
@@ -56,10 +60,12 @@ public:
         charge(bytes - oldBytes, [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
     }
 
+    /// These three are the resource's.
     [[nodiscard]] bool canExtend() const noexcept { return resource_.canExtend(); }
     void recordUse(const void* pointer, const StreamRef& stream) const { resource_.recordUse(pointer, stream); }
     [[nodiscard]] UseRecorder useRecorder() const noexcept { return resource_.useRecorder(); }
 
+    /// Errors and traces give the name.
     [[nodiscard]] const std::string& name() const noexcept { return account_->name; }
     [[nodiscard]] BudgetStatistics statistics() const {
         const std::size_t live = account_->live;
@@ -96,7 +102,7 @@ private:
                                   {bytes, live, live, account.limit - live, account.limit});
             }
         } while (!account.live.compare_exchange_weak(live, live + bytes));
-        Detail::Rollback refund([&account, bytes] { account.live -= bytes; });
+        Detail::ScopeExit refund([&account, bytes] { account.live -= bytes; });
         const Detail::BudgetLabel label(name());
         void* pointer = allocateIt();
         refund.cancel();

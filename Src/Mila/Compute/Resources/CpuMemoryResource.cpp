@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
 

@@ -1,5 +1,5 @@
 #include <Mila/Compute/Platform/Parallel.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 
@@ -42,7 +42,7 @@ public:
     Address reserve(std::size_t bytes) override {
         checkAvailable(bytes);
         auto* start = static_cast<std::byte*>(System::reserve(bytes));
-        Rollback rollback([&] { System::unreserve(start, bytes); });
+        ScopeExit rollback([&] { System::unreserve(start, bytes); });
         System::commit(start, bytes);
         System::hideFromChildren(start, bytes);
         forEachChunk(bytes, System::hugePageBytes,

@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/CudaPool.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 

@@ -63,6 +63,7 @@ public:
     /// Lets kernels on device `peer` reach all of this pool's memory, now and later.
     void enablePeerAccess(int peer) const { cuda_->allowPeer(peer); }
 
+    /// The ordinal of the device whose pool this is.
     [[nodiscard]] int device() const noexcept { return cuda_->device(); }
 
 protected:

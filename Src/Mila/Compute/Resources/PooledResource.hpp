@@ -20,16 +20,20 @@ public:
     /// Tells allocators to keep a copy, where they would keep a pointer to any other resource.
     using IsHandle = void;
 
+    /// The pool's figures; `resetPeaks` starts their peaks from the present values.
     [[nodiscard]] MemoryStatistics statistics() const { return pool_->statistics(); }
     void resetPeaks() const { pool_->resetPeaks(); }
 
     /// The most that the pool may hold. It does not shrink the pool: `trim` does.
     void setLimit(std::optional<std::size_t> bytes) const noexcept { pool_->setLimit(bytes); }
+
+    /// Replaces the handler; an empty one removes it.
     void setOutOfMemoryHandler(OutOfMemoryHandler handler) const { pool_->setOutOfMemoryHandler(std::move(handler)); }
 
     /// Whether `allocateExtensible` works.
     [[nodiscard]] bool canExtend() const noexcept { return pool_->canExtend(); }
 
+    /// The pool behind this handle.
     [[nodiscard]] Pool& pool() const noexcept { return *pool_; }
 
 protected:

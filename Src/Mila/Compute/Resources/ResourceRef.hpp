@@ -48,6 +48,7 @@ public:
         return *this;
     }
 
+    /// The resource itself.
     [[nodiscard]] R& get() const noexcept {
         if constexpr (IsResourceHandle<R>) {
             return held_;
@@ -56,6 +57,7 @@ public:
         }
     }
 
+    /// Stream-ordered if the resource is, and with its device current if it needs that.
     [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t alignment,
                                                      const StreamRef& stream) const {
         [[maybe_unused]] const auto bound = bind();
@@ -68,6 +70,7 @@ public:
         }
     }
 
+    /// Waits for the device first, if the resource cannot order the free itself.
     [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment,
                                            const StreamRef& stream) const noexcept {
         [[maybe_unused]] const auto bound = prepareFree();
@@ -78,6 +81,7 @@ public:
         }
     }
 
+    /// Does nothing for a resource that knows no streams.
     void recordUse(const void* pointer, const StreamRef& stream) const {
         if constexpr (IsStreamOrdered<R>) {
             get().recordUse(const_cast<void*>(pointer), stream);

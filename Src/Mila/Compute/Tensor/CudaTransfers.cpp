@@ -45,7 +45,7 @@ public:
 private:
     static CUcontext contextFor(const StreamRef& stream, const void* cudaMemory) {
         if (stream.usable() && stream.timeline() != nullptr) {
-            return static_cast<const StreamTimeline*>(stream.timeline())->context().handle;
+            return StreamTimeline::of(stream)->context().handle;
         }
         CUcontext current = stream.usable() ? Context::current() : nullptr;
         return current != nullptr ? current : Context::primary(deviceOf(cudaMemory)).handle;
@@ -154,15 +154,6 @@ bool migrates(const void* memory, int device) {
 }
 
 } // namespace
-
-int deviceOf(const void* pointer) {
-    int device = 0;
-    if (driver().deviceCount > 1) {
-        check(driver().PointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, toAddress(pointer)),
-              "cuPointerGetAttribute");
-    }
-    return device;
-}
 
 void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
     const Bytes known = from.place > to.place ? from : to;

@@ -3,7 +3,6 @@
 #include <climits>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 namespace Mila::Dnn::Compute {
 
@@ -14,6 +13,7 @@ template <class Format, class Word, std::size_t Width = sizeof(Word) * CHAR_BIT>
     bool operator==(const EncodedNumber&) const = default;
 };
 
+/// These have the layouts of CUDA's `__half`, `__nv_bfloat16` and FP8 types.
 using Half = EncodedNumber<struct HalfFormat, std::uint16_t>;
 using BFloat16 = EncodedNumber<struct BFloat16Format, std::uint16_t>;
 using Fp8E4M3 = EncodedNumber<struct Fp8E4M3Format, std::uint8_t>;
@@ -24,6 +24,7 @@ using Fp4E2M1 = EncodedNumber<struct Fp4E2M1Format, std::uint8_t, 4>;
 using Int4 = EncodedNumber<struct Int4Format, std::uint8_t, 4>;
 using UInt4 = EncodedNumber<struct UInt4Format, std::uint8_t, 4>;
 
+/// Whether two of `T` share a byte.
 template <class T>
 concept IsPacked = T::bit_width < CHAR_BIT;
 

@@ -1,6 +1,7 @@
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
-#include <Mila/Compute/Pool/Rollback.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Tensor/Staging.hpp>
 
@@ -65,7 +66,7 @@ public:
     /// Calls `copy(pinned, offset, bytes)` for each slice, from several threads.
     void run(const SliceCopy& copy, const Progress& progress) {
         const ContextScope scope(*channel_->context);
-        Rollback drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
+        ScopeExit drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
         feedLink();
         std::size_t reported = 0;
         runOnThreads(threadsFor(bytes_), failed_, [&](std::size_t thread) {

@@ -22,7 +22,7 @@ public:
     TensorAllocator() = default;
 
     /// Takes a resource or a pointer to one. Blocks are ordered on `stream`, which they may outlive.
-    template <std::convertible_to<ResourceRef<R>> Source>
+    template <std::convertible_to<ResourceRef<R>> Source = ResourceRef<R>>
     TensorAllocator(Source&& resource, const StreamRef& stream = {}) // NOLINT(bugprone-forwarding-reference-overload)
         : resource_(ResourceRef<R>(std::forward<Source>(resource)).on(stream)), stream_(stream),
           freeStream_(stream.lasting()) {}

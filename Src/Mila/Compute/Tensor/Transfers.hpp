@@ -59,7 +59,6 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
 void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
 void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
                   const Progress& progress);
-int deviceOf(const void* pointer);
 
 } // namespace Detail
 } // namespace Mila::Dnn::Compute

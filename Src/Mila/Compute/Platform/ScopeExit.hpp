@@ -5,13 +5,13 @@
 namespace Mila::Dnn::Compute::Detail {
 
 /// Runs an action at the end of the scope, unless it was cancelled.
-template <class Action> class Rollback {
+template <class Action> class ScopeExit {
 public:
-    explicit Rollback(Action action) noexcept : action_(std::move(action)) {}
-    Rollback(const Rollback&) = delete;
-    Rollback& operator=(const Rollback&) = delete;
+    explicit ScopeExit(Action action) noexcept : action_(std::move(action)) {}
+    ScopeExit(const ScopeExit&) = delete;
+    ScopeExit& operator=(const ScopeExit&) = delete;
 
-    ~Rollback() {
+    ~ScopeExit() {
         if (armed_) {
             action_();
         }

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+namespace Mila::Dnn::Compute {
+
+/// Stands for a block's size in a free, where the caller does not know it.
+inline constexpr std::size_t unknownSize = std::numeric_limits<std::size_t>::max();
+
+/// An address as a number: the pool never reads or writes the memory that it manages.
+using Address = std::uintptr_t;
+
+namespace Detail {
+
+inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
+
+/// `step` is a power of two.
+constexpr std::size_t roundUp(std::size_t value, std::size_t step) noexcept { return (value + step - 1) & ~(step - 1); }
+
+/// A hash whose low bits differ even for aligned addresses.
+constexpr std::size_t scatter(Address address) noexcept { return address * 0x9E3779B97F4A7C15U >> 36; }
+
+inline Address toAddress(const void* pointer) noexcept { return reinterpret_cast<Address>(pointer); }
+
+inline void* toPointer(Address address) noexcept {
+    return reinterpret_cast<void*>(address); // NOLINT(performance-no-int-to-ptr)
+}
+
+} // namespace Detail
+} // namespace Mila::Dnn::Compute
