@@ -10,6 +10,7 @@ from pathlib import Path
 import timm
 import torch
 import transformers as hf
+
 from mila_compute.snapshot import convert
 
 Job = Callable[[], None]

@@ -3,6 +3,7 @@
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 #include <algorithm>
+#include <utility>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
