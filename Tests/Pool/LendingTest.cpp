@@ -80,6 +80,22 @@ TEST(Lending, ASmallStreamDoesNotTieUpALargeOnesMemory) {
     EXPECT_LE(pool.heldBytes(), gibi + 48 * mebi);
 }
 
+TEST(Lending, ThreadsThatHoldNothingDoNotLoosenThePool) {
+    Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
+    std::array<std::shared_ptr<HostTimeline>, 8> streams;
+    std::vector<std::jthread> threads;
+    for (auto& stream : streams) {
+        stream = std::make_shared<HostTimeline>();
+        threads.emplace_back([&] { pool.deallocate(pool.allocate(mebi, 1, *stream), mebi, *stream); });
+    }
+    threads.clear();
+    pool.trim();
+    for (int request = 0; request < 30; ++request) {
+        pool.deallocate(pool.allocateExtensible(32 * mebi, gibi, pool.everything()), 32 * mebi, pool.everything());
+    }
+    EXPECT_LE(pool.statistics().peakHeldBytes, 128 * mebi);
+}
+
 TEST(CallsWithoutAStream, ThreadsThatNeverMeetShareOneLane) {
     Pool pool{{"test memory"}, std::make_unique<DryRunSource>()};
     for (int thread = 0; thread < 8; ++thread) {

@@ -127,11 +127,11 @@ public:
         return lane.timeline->closed() || Seat::vacated(lane.seat);
     }
 
-    /// How many threads, this one included, last needed room in a lane that is still open.
+    /// How many threads, this one included, last needed room in a lane that is open and holds memory.
     [[nodiscard]] std::size_t threadsThatGrew() {
         std::set<const void*> threads{nullptr, BiasedLock::thisThread()};
-        for (const Lane& lane : *this) {
-            threads.insert(hasClosed(lane) ? nullptr : lane.lastThreadInNeed.load());
+        for (Lane& lane : *this) {
+            threads.insert(lane.arena.heap().bytes() == 0 || hasClosed(lane) ? nullptr : lane.lastThreadInNeed.load());
         }
         return threads.size() - 1;
     }

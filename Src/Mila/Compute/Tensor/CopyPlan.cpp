@@ -14,20 +14,21 @@ CopyPlan CopyPlan::reduce(std::vector<Axis> axes, std::size_t elementBits) {
     if (!axes.empty() && axes.front().toStep == 0) {
         throw std::invalid_argument("a destination must not have a stride of zero");
     }
-    std::vector<Axis> merged{{1, 1, 1}};
-    for (const Axis& axis : axes) {
-        if (Axis& inner = merged.back();
+    Axis run{1, 1, 1};
+    std::size_t kept = 0; // Merged in place: a small copy would feel another allocation.
+    for (const Axis axis : axes) {
+        if (Axis& inner = kept != 0 ? axes[kept - 1] : run;
             axis.fromStep == inner.count * inner.fromStep && axis.toStep == inner.count * inner.toStep) {
             inner.count *= axis.count;
         } else {
-            merged.push_back(axis);
+            axes[kept++] = axis;
         }
     }
-    CopyPlan plan{inBytes(merged.front().count), {}};
-    for (const Axis& axis : std::span(merged).subspan(1)) {
-        plan.axes.push_back({axis.count, inBytes(axis.fromStep), inBytes(axis.toStep)});
+    axes.resize(kept);
+    for (Axis& axis : axes) {
+        axis = {axis.count, inBytes(axis.fromStep), inBytes(axis.toStep)};
     }
-    return plan;
+    return {inBytes(run.count), std::move(axes)};
 }
 
 CopyPlan CopyPlan::withDense(std::size_t Axis::* side) const {

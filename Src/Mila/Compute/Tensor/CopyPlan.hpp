@@ -25,6 +25,7 @@ struct CopyPlan {
             return {to.bytes(), {}};
         }
         std::vector<Axis> axes;
+        axes.reserve(To::rank);
         for (std::size_t axis = 0; axis != To::rank; ++axis) {
             axes.push_back({to.extent(axis), from.stride(axis), to.stride(axis)});
         }
