@@ -109,7 +109,6 @@ void compareWithDryRun(const NamedTraces& traces) {
         const auto real = Mila::Tool::replay(trace, {.dryRun = false, .limit = {}});
         const auto dry = Mila::Tool::replay(trace, {});
         report("footprint", name, "peak live, GiB", static_cast<double>(real.statistics.peakLiveBytes) / (1 << 30));
-        report("footprint", name, "waste, %", real.statistics.waste() * 100);
         report(
             "footprint", name, "dry run over cudaMemGetInfo, %",
             (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) -

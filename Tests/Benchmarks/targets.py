@@ -34,7 +34,7 @@ TARGETS = [
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
     *(quicker(f"{memory} pair on each thread, ns", 1) for memory in ("pinned", "managed", "CPU")),
-    Target("footprint", "1% wasted above 4 GiB", lambda row: row["peak live, GiB"] <= 4 or row["waste, %"] <= 1),
+    Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
     Target("footprint", "no call from the third pass", lambda row: row["driver calls, pass 3"] == 0),
     Target("footprint", "dry run within 0.5%", lambda row: abs(row["dry run over cudaMemGetInfo, %"]) <= 0.5),
