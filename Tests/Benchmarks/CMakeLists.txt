@@ -9,6 +9,10 @@ target_include_directories(MilaRmm INTERFACE ${peers}/librmm/include/rapids) # B
 target_include_directories(MilaRmm SYSTEM INTERFACE ${peers}/librmm/include ${peers}/rapids_logger/include)
 target_link_libraries(MilaRmm INTERFACE ${peers}/librmm/lib64/librmm.so ${peers}/rapids_logger/lib64/librapids_logger.so)
 
+add_library(MilaCublas INTERFACE)
+target_include_directories(MilaCublas SYSTEM INTERFACE ${peers}/nvidia/cu13/include)
+target_link_libraries(MilaCublas INTERFACE ${peers}/nvidia/cu13/lib/libcublas.so.13)
+
 function(mila_compute_add_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" LINK)
   add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
@@ -23,13 +27,15 @@ mila_compute_add_program(bench-toolkit Toolkit.cu)
 mila_compute_add_program(bench-transfers Transfers.cpp ../Support/Kernels.cu)
 mila_compute_add_program(bench-rmm Rmm.cu LINK MilaRmm)
 mila_compute_add_program(bench-torch Torch.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so)
+mila_compute_add_program(bench-adaptors Adaptors.cpp LINK MilaRmm MilaCublas)
+mila_compute_add_program(bench-runtime Runtime.cpp)
+mila_compute_add_program(bench-tensors Tensors.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so ${dlpack})
 
 # The tests and examples that need a peer.
 mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp LINK MilaRmm GTest::gmock_main)
 set(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/Peers)
 mila_compute_add_program(example-Rmm ${examples}/Rmm.cpp LINK MilaRmm)
-mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK ${peers}/nvidia/cu13/lib/libcublas.so.13)
-target_include_directories(example-Cublas SYSTEM PRIVATE ${peers}/nvidia/cu13/include)
+mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK MilaCublas)
 
 add_library(dlpack-bridge MODULE ../Python/DLPackBridge.cpp)
 target_link_libraries(dlpack-bridge PRIVATE MilaComputeCore ${dlpack})

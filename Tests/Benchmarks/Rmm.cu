@@ -5,6 +5,7 @@
 #include <rmm/exec_policy.hpp>
 #include <rmm/mr/arena_memory_resource.hpp>
 #include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/logging_resource_adaptor.hpp>
 #include <rmm/mr/managed_memory_resource.hpp>
 #include <rmm/mr/pinned_host_memory_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
@@ -20,6 +21,18 @@ template <class Resource, int FirstPercent, class Upstream = rmm::mr::cuda_memor
     Resource resource{Upstream(), rmm::percent_of_free_device_memory(FirstPercent)};
 };
 
+/// Only a log that is flushed survives a crash, as our trace does.
+template <bool Flushed> struct Logged : RawStreams {
+    using RawStreams::RawStreams;
+    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
+    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
+        resource.deallocate(streams[stream], block, bytes, 256);
+    }
+    LogFile file;
+    rmm::mr::logging_resource_adaptor resource{rmm::mr::pool_memory_resource(rmm::mr::cuda_memory_resource(), 0),
+                                               file.path, Flushed};
+};
+
 } // namespace
 
 int main(int argc, char** argv) {
@@ -29,6 +42,8 @@ int main(int argc, char** argv) {
     using Pool = rmm::mr::pool_memory_resource;
     benchOther<Rmm<Pool, 0, rmm::mr::pinned_host_memory_resource>>("RMM pool", "pinned ", fewAllocations);
     benchOther<Rmm<Pool, 0, rmm::mr::managed_memory_resource>>("RMM pool", "managed ", fewAllocations);
+    benchOther<Logged<false>>("RMM log", "recorded ", fewAllocations);
+    benchOther<Logged<true>>("RMM log, flushed", "recorded ", fewAllocations);
 
     // This Thrust is RMM's, so ours is timed with it too.
     const Mila::Dnn::Compute::Stream stream;

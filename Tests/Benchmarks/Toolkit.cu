@@ -52,6 +52,7 @@ int main(int argc, char** argv) {
     const NamedTraces traces = readTraces(argc, argv);
     bench<MallocAsync>("cudaMallocAsync", traces);
     bench<Cub>("CUB", traces);
+    benchOther<Captured<MallocAsync>>("cudaMallocAsync", "captured ", graphAllocations);
     const Mila::Dnn::Compute::Stream stream;
     benchSorts(std::pair{"Thrust", [&] { return thrust::cuda::par.on(stream.get()); }},
                std::pair{"Mila", [&] { return Mila::Dnn::Compute::thrustPolicy(stream); }});

@@ -39,6 +39,34 @@ struct OnTorchStreams : Torch {
     std::vector<c10::cuda::CUDAStream> own;
 };
 
+/// The history is kept in memory, and without stacks.
+struct WithHistory : Torch {
+    explicit WithHistory(std::size_t count) : Torch(count) { record(true); }
+    WithHistory(const WithHistory&) = delete;
+    WithHistory& operator=(const WithHistory&) = delete;
+    ~WithHistory() { record(false); }
+    static void record(bool on) {
+        Caching::recordHistory(on, nullptr, 1 << 20, Caching::RecordContext::NEVER, true, {});
+    }
+};
+
+/// With a private pool, as `torch.cuda.graph` has.
+struct InGraphPool : Torch {
+    explicit InGraphPool(std::size_t count) : Torch(count) {
+        Caching::beginAllocateToPool(0, pool, [](cudaStream_t stream) {
+            cudaStreamCaptureStatus status{};
+            return cudaStreamGetCaptureInfo(stream, &status) == cudaSuccess && status == cudaStreamCaptureStatusActive;
+        });
+    }
+    InGraphPool(const InGraphPool&) = delete;
+    InGraphPool& operator=(const InGraphPool&) = delete;
+    ~InGraphPool() {
+        Caching::endAllocateToPool(0, pool);
+        Caching::releasePool(0, pool);
+    }
+    c10::MempoolId_t pool{0, streams.size()};
+};
+
 void benchPinned() {
     at::HostAllocator* pinned = at::getHostAllocator(at::kCUDA);
     for (const std::size_t bytes : {4U << 10, 64U << 20}) {
@@ -70,6 +98,8 @@ int main(int argc, char** argv) {
         bench<Torch>("PyTorch expandable", readTraces(argc, argv));
     } else {
         bench<Torch>("PyTorch", readTraces(argc, argv));
+        benchOther<WithHistory>("PyTorch history", "recorded ", fewAllocations);
+        benchOther<Captured<InGraphPool>>("PyTorch", "captured ", graphAllocations);
         benchPinned();
     }
 }

@@ -17,6 +17,7 @@ using Mila::Tool::Trace;
 using NamedTraces = std::vector<std::pair<std::string, Trace>>;
 
 inline constexpr std::uint32_t fewAllocations = 4000; ///< For each thread.
+inline constexpr std::uint32_t graphAllocations = 200;
 inline constexpr std::uint32_t manyAllocations = 100'000; ///< So that quick threads overlap for long.
 
 inline NamedTraces readTraces(int argc, char** argv) {
@@ -40,6 +41,45 @@ public:
     ~RawStreams() { std::ranges::for_each(streams, cudaStreamDestroy); }
 
     std::vector<cudaStream_t> streams;
+};
+
+/// Captures the streams for as long as it lives.
+class Capturing {
+public:
+    explicit Capturing(std::vector<cudaStream_t> streams) : streams_(std::move(streams)) {
+        for (cudaStream_t stream : streams_) {
+            require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+        }
+    }
+
+    Capturing(const Capturing&) = delete;
+    Capturing& operator=(const Capturing&) = delete;
+
+    ~Capturing() {
+        for (cudaStream_t stream : streams_) {
+            cudaGraph_t graph = nullptr;
+            cudaStreamEndCapture(stream, &graph);
+            cudaGraphDestroy(graph);
+        }
+    }
+
+private:
+    std::vector<cudaStream_t> streams_;
+};
+
+/// An allocator on raw streams, while they are captured.
+template <class Allocator> struct Captured : Allocator {
+    using Allocator::Allocator;
+    Capturing capturing{Allocator::streams};
+};
+
+/// Where a recording goes. The file is removed with this object.
+struct LogFile {
+    LogFile() = default;
+    LogFile(const LogFile&) = delete;
+    LogFile& operator=(const LogFile&) = delete;
+    ~LogFile() { std::remove(path.c_str()); }
+    std::string path = std::filesystem::temp_directory_path() / fmt::format("mila-{}", std::random_device()());
 };
 
 inline double freeBytes() {
@@ -117,7 +157,7 @@ void benchThreads(std::string_view name, std::uint16_t count, std::uint32_t allo
     report(fmt::format("{}pair on each thread, ns", memory), fmt::format("{} threads", count), name, median(each));
 }
 
-/// For memory other than the device's. Its name starts the table's title.
+/// For other memory than the device's, or in other conditions. Their name starts the table's title.
 template <class Allocator> void benchOther(std::string_view name, std::string_view memory, std::uint32_t allocations) {
     for (const std::uint16_t count : std::initializer_list<std::uint16_t>{1, 8, 16}) {
         benchThreads<Allocator>(name, count, allocations, memory);

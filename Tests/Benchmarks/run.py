@@ -28,16 +28,26 @@ def run(tables: Tables, *command: str | Path, **variables: str) -> None:
         tables["failed"][" ".join(map(str, command[:2]))]["status"] = result.returncode
 
 
-def allocators(tables: Tables, programs: Path, traces: list[Path]) -> None:
-    for name in ("mila", "module", "toolkit", "rmm"):
-        run(tables, programs / f"bench-{name}", *traces)
+def torch_libraries() -> str:
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
         sys.exit("the benchmarks need PyTorch 2.11")
-    libraries = f"{Path(torch.origin).parent / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    return f"{Path(torch.origin).parent / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+
+
+def allocators(tables: Tables, programs: Path, traces: list[Path]) -> None:
+    for name in ("mila", "module", "toolkit", "rmm"):
+        run(tables, programs / f"bench-{name}", *traces)
     plugin = {"MILA_PLUGIN": str(programs / "mila_compute/libmila_compute_native.so")}
     for variables in ({}, EXPANDABLE, plugin):
-        run(tables, programs / "bench-torch", *traces, LD_LIBRARY_PATH=libraries, **variables)
+        run(tables, programs / "bench-torch", *traces, LD_LIBRARY_PATH=torch_libraries(), **variables)
+
+
+def features(tables: Tables, programs: Path, _traces: list[Path]) -> None:
+    run(tables, programs / "bench-runtime")
+    run(tables, programs / "bench-adaptors")
+    run(tables, programs / "bench-tensors", LD_LIBRARY_PATH=torch_libraries())
+    run(tables, sys.executable, HERE / "cupy_arrays.py")
 
 
 def transfers(tables: Tables, programs: Path, _traces: list[Path]) -> None:
@@ -71,7 +81,7 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (allocators, transfers, models, cpu)}
+    parts = {part.__name__: part for part in (allocators, features, transfers, models, cpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of the built programs")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -29,11 +29,16 @@ def higher(table: str, times: float, *rows: str) -> Target:
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
+FEATURES = (
+    *("a scope of temporaries", "rmm::device_buffer", "a product with its workspace", "CuPy", "DLPack"),
+    *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
+)
 TARGETS = [
     quicker("warm pair, ns", 10),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
-    *(quicker(f"{memory} pair on each thread, ns", 1) for memory in ("pinned", "managed", "CPU")),
+    *(quicker(f"{memory} pair on each thread, ns", 1) for memory in ("pinned", "managed", "CPU", "recorded", "captured")),
+    *(quicker(f"{feature}, us", 1) for feature in FEATURES),
     Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
     Target("footprint", "no call from the third pass", lambda row: row["driver calls, pass 3"] == 0),

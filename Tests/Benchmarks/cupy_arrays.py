@@ -1,0 +1,36 @@
+"""Times CuPy's arrays on its own pool, and on ours."""
+
+import json
+import statistics
+import timeit
+from collections import defaultdict
+from functools import partial
+
+import cupy
+
+import mila_compute
+
+
+def main() -> None:
+    allocators = {"CuPy pool": cupy.cuda.get_allocator()}
+    mila_compute.use_in_cupy()
+    allocators["Mila"] = cupy.cuda.get_allocator()
+    small = cupy.ones(1024, cupy.float32)
+    sizes = [1000 << (index % 14) for index in range(256)]
+    actions = {
+        "an empty array of 4 KiB": partial(cupy.empty, 4 << 10, cupy.uint8),
+        "an empty array of 1 GiB": partial(cupy.empty, 1 << 30, cupy.uint8),
+        "256 arrays of mixed sizes": lambda: [cupy.empty(size, cupy.uint8) for size in sizes],
+        "a small sum": partial(cupy.add, small, small),
+    }
+    for row, action in actions.items():
+        seconds = defaultdict(list)
+        for name, allocator in list(allocators.items()) * 15:
+            cupy.cuda.set_allocator(allocator)
+            seconds[name].append(timeit.timeit(action, number=200) / 200)
+        for name, each in seconds.items():
+            print(json.dumps(["CuPy, us", row, name, 1e6 * statistics.median(each)]))
+
+
+if __name__ == "__main__":
+    main()
