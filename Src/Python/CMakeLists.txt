@@ -13,7 +13,17 @@ if(NOT TARGET MilaTorch)
 endif()
 
 add_library(mila_compute_native MODULE Exports.cpp TorchAllocator.cpp)
-target_link_libraries(mila_compute_native PRIVATE Mila::Compute MilaTorch)
-target_link_options(mila_compute_native PRIVATE LINKER:--exclude-libs,ALL) # PyTorch has a CUDA runtime of its own.
-set_target_properties(mila_compute_native PROPERTIES CXX_VISIBILITY_PRESET hidden CXX_SCAN_FOR_MODULES OFF)
-install(TARGETS mila_compute_native DESTINATION mila_compute COMPONENT python EXCLUDE_FROM_ALL)
+target_link_libraries(mila_compute_native PRIVATE MilaTorch)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+add_library(_cupy_blocks MODULE CupyBlocks.cpp)
+target_compile_definitions(_cupy_blocks PRIVATE Py_LIMITED_API=0x030A0000)
+target_link_libraries(_cupy_blocks PRIVATE Python::Module)
+set_target_properties(_cupy_blocks PROPERTIES PREFIX "" SUFFIX .abi3.so)
+
+foreach(target mila_compute_native _cupy_blocks)
+  target_link_libraries(${target} PRIVATE Mila::Compute)
+  target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL) # PyTorch and CuPy have CUDA runtimes of their own.
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden CXX_SCAN_FOR_MODULES OFF)
+  install(TARGETS ${target} DESTINATION mila_compute COMPONENT python EXCLUDE_FROM_ALL)
+endforeach()

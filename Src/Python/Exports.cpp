@@ -24,21 +24,6 @@ extern "C" {
 
 const char* milaUseInPyTorch() { return reporting(Mila::Python::useInPyTorch); }
 
-/// Running out of memory is no failure: it leaves `block` null.
-const char* milaAllocate(int device, std::size_t bytes, CUstream_st* stream, void** block) {
-    return reporting([=] {
-        try {
-            *block = CudaDeviceMemoryResource(device).allocateAsync(bytes, stream);
-        } catch (const OutOfMemory&) {
-            *block = nullptr;
-        }
-    });
-}
-
-const char* milaFree(int device, void* block, CUstream_st* stream) {
-    return reporting([=] { CudaDeviceMemoryResource(device).deallocateAsync(block, unknownSize, stream); });
-}
-
 /// Sets `notice` if it is null, and else ends that one.
 const char* milaToggleCapture(std::shared_ptr<void>** notice) {
     return reporting(

@@ -54,7 +54,7 @@ void race(std::string_view table, std::string_view row, std::size_t batch, const
             settle();
         }));
     };
-    const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(300);
+    const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(100) * sizeof...(contenders);
     do {
         (turn(contenders), ...);
     } while (std::chrono::steady_clock::now() < until);

@@ -15,6 +15,7 @@ using std::pair;
 namespace {
 
 using Device = CudaDeviceMemoryResource;
+using Pinned = CudaPinnedMemoryResource;
 using Host = CpuMemoryResource;
 
 /// The same memory, for PyTorch.
@@ -37,9 +38,13 @@ struct Races {
     }
 
     void run(const char* what, const auto& ours, const auto& peers) const {
-        race(
-            table, fmt::format("{}, {} squared", what, side), side < 100 ? 50 : 1, [&] { stream->synchronize(); },
-            pair{"Mila", ours}, pair{"PyTorch", peers});
+        const auto alone = [&](const auto& contender) { // In turns, each one's idle threads would hinder the other.
+            race(
+                table, fmt::format("{}, {} squared", what, side), side < 1000 ? 20 : 1, [&] { stream->synchronize(); },
+                contender);
+        };
+        alone(pair{"Mila", ours});
+        alone(pair{"PyTorch", peers});
     }
 
     const char* table;
@@ -105,6 +110,8 @@ int main() {
         benchLayouts<Device, Device>({"on the device", side, &stream});
         benchLayouts<Host, Device>({"between host and device", side, &stream}, " there");
         benchLayouts<Device, Host>({"between host and device", side, &stream}, " back");
+        benchLayouts<Pinned, Device>({"between host and device", side, &stream}, " there, pinned");
+        benchLayouts<Device, Pinned>({"between host and device", side, &stream}, " back, pinned");
     }
     benchDLPack(stream);
     race("statistics", "of a device", 1000, nothing, pair{"Mila", [] { keep(Device().statistics()); }},

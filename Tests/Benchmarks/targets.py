@@ -37,7 +37,10 @@ TARGETS = [
     quicker("warm pair, ns", 10),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
-    *(quicker(f"{memory} pair on each thread, ns", 1) for memory in ("pinned", "managed", "CPU", "recorded", "captured")),
+    *(
+        quicker(f"{memory} pair on each thread, ns", 1)
+        for memory in ("pinned", "managed", "CPU", "recorded", "captured")
+    ),
     *(quicker(f"{feature}, us", 1) for feature in FEATURES),
     Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),

@@ -1,6 +1,7 @@
 import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -155,6 +156,27 @@ def test_cupy_gets_what_pytorch_has_freed(torch, cupy):
     assert mila_compute.statistics().live == before.live
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         cupy.empty(1 << 44, cupy.uint8)
+
+
+def test_a_cupy_array_outlives_its_stream_and_its_thread(cupy):
+    mila_compute.use_in_cupy()
+    before = mila_compute.statistics().live
+
+    def make():
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            array = cupy.full(MEBI, 7, cupy.uint8)
+            stream.synchronize()
+        return array, weakref.ref(stream)
+
+    with ThreadPoolExecutor() as threads:
+        array, stream = threads.submit(make).result()
+    assert array.min() == 7
+    assert cupy.empty(0).size == 0
+    del array
+    assert stream() is None
+    assert mila_compute.statistics().live == before
+    with pytest.raises(OverflowError):
+        cupy.cuda.alloc(-1)
 
 
 def test_a_cupy_graph_keeps_its_memory(cupy):

@@ -180,6 +180,7 @@ const Driver& functions() {
         addContextFunctions(cu);
         addStreamFunctions(cu);
         addMemoryFunctions(cu);
+        addModuleFunctions(cu);
         return cu;
     }();
     return table;

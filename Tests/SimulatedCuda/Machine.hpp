@@ -154,6 +154,7 @@ using Driver = Mila::Dnn::Compute::Detail::Driver;
 const Driver& functions();
 void addStreamFunctions(Driver& cu);
 void addMemoryFunctions(Driver& cu);
+void addModuleFunctions(Driver& cu);
 
 /// Runs the body of a runtime call, with the thread's device current. A failure becomes the last error.
 cudaError_t runtime(const std::function<CUresult()>& body);

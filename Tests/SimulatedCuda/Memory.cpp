@@ -302,9 +302,12 @@ void addMemoryFunctions(Driver& cu) {
     cu.MemGetInfo = [](std::size_t* free, std::size_t* total) {
         return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; });
     };
-    cu.PointerGetAttribute = [](void* out, CUpointer_attribute /*attribute*/, CUdeviceptr address) {
+    cu.PointerGetAttribute = [](void* out, CUpointer_attribute attribute, CUdeviceptr address) {
         return call([=] {
             const Region* region = machine().regionOf(address);
+            if (region != nullptr && attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+                return *static_cast<CUdeviceptr*>(out) = address, CUDA_SUCCESS;
+            }
             return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS)
                                      : CUDA_ERROR_INVALID_VALUE;
         });

@@ -135,6 +135,10 @@ cudaError_t cudaGraphClone(cudaGraph_t* out, cudaGraph_t graph) {
     return note(reliably([=] { return *out = static_cast<cudaGraph_t>(keep(copyOf(graph))), CUDA_SUCCESS; }));
 }
 
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/, std::size_t* count) {
+    return note(reliably([=] { return *count = machine().graphs.at(graph)->nodes.size(), CUDA_SUCCESS; }));
+}
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long /*flags*/) {
     return cudaGraphClone(reinterpret_cast<cudaGraph_t*>(out), graph);
 }

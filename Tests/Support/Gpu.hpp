@@ -59,6 +59,7 @@ struct Simulation {
     bool virtualMemory = true;
     bool concurrentManagedAccess = true;
     bool hostRegister = true;
+    bool compilesPtx = true;
 
     std::atomic<std::uint64_t> calls{0};
     std::atomic<std::uint64_t> hints{0}; ///< Prefetches and advice.

@@ -65,11 +65,6 @@ std::shared_ptr<void> Captures::announce() {
             }};
 }
 
-std::shared_ptr<void> Captures::noteForeign() {
-    ++count_;
-    return {nullptr, [this](void* /*nothing*/) { --count_; }};
-}
-
 std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
     std::vector<CUstream> streams;
     if (anyOpen()) {

@@ -17,6 +17,11 @@ class Captures {
 public:
     static constexpr const char* processName = "Captures";
 
+    struct Uncount {
+        void operator()(Captures* captures) const noexcept { --captures->count_; }
+    };
+    using Note = std::unique_ptr<Captures, Uncount>;
+
     /// Holds off new captures. Fences are recorded under it, since one in a capture would spoil it.
     [[nodiscard]] std::shared_lock<std::shared_mutex> holdOff() { return std::shared_lock(gate_); }
 
@@ -42,7 +47,7 @@ public:
     [[nodiscard]] bool anyAnnounced() const noexcept { return announced_ > 0; }
 
     /// Counts a capture that someone else began, for as long as the result lives.
-    [[nodiscard]] std::shared_ptr<void> noteForeign();
+    [[nodiscard]] Note noteForeign() noexcept { return ++count_, Note(this); }
 
     /// The timelines of the open captures that this thread began.
     std::vector<std::shared_ptr<Timeline>> begunByThisThread();

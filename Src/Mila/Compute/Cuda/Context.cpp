@@ -89,6 +89,15 @@ bool Context::alive() const noexcept {
            result != CUDA_ERROR_DEINITIALIZED;
 }
 
+const Context& living(const Context* context, const void* handle) {
+    driver();
+    if (handle == nullptr || !context->alive()) {
+        throw CudaError(CudaError::Cause::call, "this stream or event was moved from, or its device was reset",
+                        CUDA_ERROR_INVALID_HANDLE);
+    }
+    return *context;
+}
+
 void Context::dispose(std::function<CUresult()> release) const noexcept {
     Detail::dispose([this, release = std::move(release)] {
         if (!alive()) {

@@ -32,6 +32,9 @@ struct Context {
     int device = 0;
 };
 
+/// The context of a stream or event that is about to be used. Throws if either is gone.
+const Context& living(const Context* context, const void* handle);
+
 /// Lets this thread call the driver without spoiling any capture.
 class RelaxedCapture {
 public:

@@ -35,6 +35,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(GetErrorString, 6000)                   \
     X(GraphReleaseUserObject, 11030)          \
     X(GraphRetainUserObject, 11030)           \
+    X(LaunchKernel, 4000)                     \
     X(MemAddressFree, 10020)                  \
     X(MemAddressReserve, 10020)               \
     X(MemAdvise, 12020)                       \
@@ -59,6 +60,8 @@ namespace Mila::Dnn::Compute::Detail {
     X(MemsetD16Async, 3020)                   \
     X(MemsetD32Async, 3020)                   \
     X(MemsetD8Async, 3020)                    \
+    X(ModuleGetFunction, 2000)                \
+    X(ModuleLoadData, 2000)                   \
     X(PointerGetAttribute, 4000)              \
     X(MemcpyAsync, 4000)                      \
     X(StreamCreateWithPriority, 5050)         \

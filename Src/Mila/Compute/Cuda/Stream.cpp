@@ -9,16 +9,6 @@ using namespace Detail;
 
 namespace {
 
-/// The context of a stream or event that is about to be used.
-const Context& living(const Context* context, const void* handle) {
-    driver();
-    if (handle == nullptr || !context->alive()) {
-        throw CudaError(CudaError::Cause::call, "this stream or event was moved from, or its device was reset",
-                        CUDA_ERROR_INVALID_HANDLE);
-    }
-    return *context;
-}
-
 CUstream createStream(int device, int priority) {
     CUstream handle = nullptr;
     check(ContextScope(Context::primary(device))->StreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, priority),
@@ -48,81 +38,20 @@ void Detail::awaitAllWork() noexcept {
 }
 
 void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int device) {
-    Event queued(isDefaultStream(first.get()) ? device : Context::of(first.get()).device);
+    const bool byDefault = isDefaultStream(first.get());
+    const int firstDevice = first.timeline() != nullptr ? deviceOfStream(first)
+                            : byDefault                 ? device
+                                                        : Context::of(first.get()).device;
+    if (first.get() == second.get() && (!byDefault || firstDevice == device)) {
+        return;
+    }
+    Event queued(firstDevice);
     queued.record(first);
     check(ContextScope(Context::primary(device))->StreamWaitEvent(second.get(), queued.get(), 0), "cuStreamWaitEvent");
 }
 
-std::shared_ptr<void> Detail::bindDevice(int device) {
-    return std::make_shared<ContextScope>(Context::primary(device));
-}
-
-int currentDevice() {
-    CUdevice device = 0;
-    if (Context::current() != nullptr) {
-        driver().CtxGetDevice(&device); // After a reset it may have no answer.
-    }
-    return device;
-}
-
-int Detail::deviceOf(const void* pointer) {
-    int device = 0;
-    if (driver().deviceCount > 1) {
-        check(driver().PointerGetAttribute(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, toAddress(pointer)),
-              "cuPointerGetAttribute");
-    }
-    return device;
-}
-
 int Detail::deviceOfStream(const StreamRef& stream) {
     return stream.timeline() != nullptr ? StreamTimeline::of(stream)->context().device : currentDevice();
-}
-
-std::shared_ptr<void> announceCapture() {
-    StreamTimeline::beforeCapture(nullptr);
-    return processWide<Captures>().announce();
-}
-
-std::shared_ptr<void> Detail::announceSharedCapture(std::shared_ptr<void>& memory,
-                                                    std::function<bool(CUstream)> belongs) {
-    return std::make_shared<std::array<std::shared_ptr<void>, 2>>(
-        std::array{announceCapture(), processWide<Graphs>().lend(memory, std::move(belongs))});
-}
-
-Event::Event(int device, bool timed) : context_(&Context::primary(device)) {
-    check(ContextScope(*context_)->EventCreate(&handle_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING),
-          "cuEventCreate");
-}
-
-Event::~Event() {
-    if (handle_ != nullptr) {
-        context_->dispose([handle = handle_] { return driver().EventDestroy(handle); });
-    }
-}
-
-void Event::record(const StreamRef& stream) {
-    if (!stream.usable()) {
-        throw std::invalid_argument("an event needs a stream that exists");
-    }
-    check(ContextScope(living(context_, handle_))->EventRecord(handle_, stream.get()), "cuEventRecord");
-}
-
-bool Event::ready() const {
-    const CUresult result = ContextScope(living(context_, handle_))->EventQuery(handle_);
-    check(result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result, "cuEventQuery");
-    return result == CUDA_SUCCESS;
-}
-
-void Event::synchronize() const {
-    check(ContextScope(living(context_, handle_))->EventSynchronize(handle_), "cuEventSynchronize");
-}
-
-float Event::millisecondsSince(const Event& start) const {
-    float milliseconds = 0;
-    living(start.context_, start.handle_);
-    check(ContextScope(living(context_, handle_))->EventElapsedTime(&milliseconds, start.handle_, handle_),
-          "cuEventElapsedTime");
-    return milliseconds;
 }
 
 Stream::Stream(int device, int priority) : Stream(createStream(device, priority), Context::primary(device)) {

@@ -67,8 +67,12 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
         if (known.handle_ == nullptr || !known.context().alive()) {
             return {};
         }
-        const ContextScope scope(known.context());
-        return resolveCapture(known.handle_).value_or(Resolved{known.shared_from_this(), nullptr, nullptr});
+        std::optional<ContextScope> scope;
+        if (Context::current() != known.context().handle) {
+            scope.emplace(known.context());
+        }
+        auto capture = resolveCapture(known.handle_);
+        return capture ? std::move(*capture) : Resolved{known.shared_from_this(), nullptr, nullptr};
     }
     if (stream.get() == nullptr) {
         return {};

@@ -22,7 +22,7 @@ public:
     struct Resolved {
         std::shared_ptr<Timeline> timeline; ///< Null where only `AllWork` is safe.
         StreamTimeline* raw = nullptr; ///< The same, if it is a raw stream's.
-        std::shared_ptr<void> capture; ///< Keeps fences out of the capture while it lives.
+        Captures::Note capture; ///< Keeps fences out of the capture while it lives.
     };
 
     /// Null unless it names a `Stream` that takes the fast path.

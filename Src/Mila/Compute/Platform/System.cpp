@@ -15,6 +15,7 @@
 #endif
 
 #include <algorithm>
+#include <csignal>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -98,6 +99,15 @@ void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noex
 std::size_t processors() noexcept {
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<std::size_t>(CPU_COUNT(&allowed)) : 1;
+}
+
+void leaveSignalsToOthers() noexcept {
+    sigset_t signals;
+    sigfillset(&signals);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) { // These concern the thread itself.
+        sigdelset(&signals, fault);
+    }
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
 bool canFenceAllThreads() noexcept { return fencesRegistered; }

@@ -70,12 +70,12 @@ public:
         return all;
     }
 
-    /// Adds free memory. If `grown`, the arena now grows at its end.
-    void receive(Extent extent, bool grown) { heap_.give(heap_.add(extent, grown)); }
+    /// Adds free memory.
+    void receive(Extent extent) { heap_.give(heap_.add(extent)); }
 
     /// Adds memory that is one used block, whose key is its first aligned address.
     Block* receiveInUse(Extent extent, std::size_t alignment) {
-        Block* block = heap_.add(extent, false);
+        Block* block = heap_.add(extent);
         block->key = roundUp(block->address, alignment);
         return block;
     }
@@ -107,11 +107,11 @@ public:
         return taken;
     }
 
-    /// Takes out every hole that is large, or that may merge with another arena's.
-    std::vector<Extent> surrenderAllButPockets() {
+    /// Takes out every hole; or, to keep the pockets, only those that are large or may merge with another arena's.
+    std::vector<Extent> surrenderAll(bool keepPockets) {
         std::vector<Extent> taken;
         for (Block* hole : holes()) {
-            if (hole->size >= smallBytes || ExtentHeap::atEdge(*hole)) {
+            if (!keepPockets || hole->size >= smallBytes || ExtentHeap::atEdge(*hole)) {
                 taken.push_back(surrender(hole, *hole));
             }
         }

@@ -8,8 +8,8 @@ namespace Mila::Dnn::Compute::Detail {
 /// A heap that address ranges can join and leave. Ranges that touch merge into one extent.
 class ExtentHeap : public Heap {
 public:
-    /// Adds a range, as one used block. If `grown`, the heap now grows at its end.
-    Block* add(Extent extent, bool grown) {
+    /// Adds a range, as one used block.
+    Block* add(Extent extent) {
         setTop(nullptr);
         bytes_.add(extent.size);
         Block* block = store().get();
@@ -26,7 +26,6 @@ public:
         } else {
             link(block, makeEdge(ends_, extent.end(), extent.origin));
         }
-        topAddress_ = grown ? extent.end() : topAddress_;
         restoreTop();
         return block;
     }

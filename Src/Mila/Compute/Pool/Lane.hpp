@@ -3,10 +3,7 @@
 #include <Mila/Compute/Pool/Arena.hpp>
 #include <Mila/Compute/Pool/BiasedLock.hpp>
 #include <Mila/Compute/Pool/DeferredFrees.hpp>
-#include <Mila/Compute/Pool/Timeline.hpp>
-
-#include <chrono>
-#include <span>
+#include <Mila/Compute/Pool/Patience.hpp>
 
 namespace Mila::Dnn::Compute {
 class Pool;
@@ -14,8 +11,6 @@ class Pool;
 namespace Detail {
 
 struct Range;
-
-using Clock = std::chrono::steady_clock;
 
 /// One timeline's share of a pool.
 ///
@@ -25,8 +20,11 @@ class alignas(64) Lane {
 public:
     using Guard = BiasedLock::Guard;
 
-    Lane(const Pool* owner, std::shared_ptr<Timeline> served, bool reusesInOrder)
-        : pool(owner), inOrder(reusesInOrder), timeline(std::move(served)) {}
+    enum class Kind : std::uint8_t { inOrder, afterCompletion, streamless };
+
+    Lane(const Pool* owner, std::shared_ptr<Timeline> served, Kind kind)
+        : pool(owner), inOrder(kind == Kind::inOrder), streamless(kind == Kind::streamless),
+          timeline(std::move(served)) {}
 
     /// Null if the arena has no room, or it is time to collect. Holes come first, since they never depend on deferred
     /// frees.
@@ -91,23 +89,6 @@ public:
         }
     }
 
-    /// Whether none of the fences is pending after `patience`, which should be what an idle device needs to
-    /// answer. A busy one is waited for only a tenth of the time.
-    bool passPromptly(std::span<const Fence> fences, Clock::duration patience) {
-        if (!anyPending(fences)) {
-            return true;
-        }
-        if (const auto start = Clock::now(); start > busyUntil.load()) {
-            while (Clock::now() < start + patience) {
-                if (!anyPending(fences)) {
-                    return true;
-                }
-            }
-            busyUntil = start + 10 * patience;
-        }
-        return false;
-    }
-
     /// The last fence of each timeline that a deferred block waits for. Takes the lock itself.
     std::vector<Fence> deferredFences() {
         const Guard guard(lock);
@@ -128,6 +109,7 @@ public:
 
     const Pool* const pool;
     const bool inOrder; ///< If not, a freed block also waits for the lane's own timeline.
+    const bool streamless; ///< Its timeline is all work together.
     Lane* nextInPool = nullptr;
 
     BiasedLock lock;
@@ -149,7 +131,7 @@ public:
 
     std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
     std::size_t allocationsWhenIdle = 0;
-    std::atomic<Clock::time_point> busyUntil{};
+    Patience patience;
     std::atomic<int> threadsInNeed{0};
     std::atomic<const void*> lastThreadInNeed{nullptr};
 };

@@ -27,7 +27,7 @@ public:
 
     /// The timeline's lane. A new timeline takes over the lane of one that has ended, if there is one.
     /// The blocks that it inherits are then freed after `everything`.
-    Lane& open(const Pool* pool, Timeline& timeline, bool inOrder, Timeline& everything) {
+    Lane& open(const Pool* pool, Timeline& timeline, Lane::Kind kind, Timeline& everything) {
         if (const std::scoped_lock lock(mutex_); byTimeline_.contains(&timeline)) {
             return *byTimeline_[&timeline];
         }
@@ -48,7 +48,7 @@ public:
             });
             return *(byTimeline_[&timeline] = lane);
         }
-        return *(byTimeline_[&timeline] = &add(pool, timeline, inOrder));
+        return *(byTimeline_[&timeline] = &add(pool, timeline, kind));
     }
 
     /// This thread's lane for calls without a stream, or null if it has yet to be opened.
@@ -63,16 +63,18 @@ public:
         }
         if (streamless() == nullptr) {
             if (const std::scoped_lock lock(mutex_); streamless() == nullptr) {
-                Lane& fresh = add(pool, everything, false);
+                Lane& fresh = add(pool, everything, Lane::Kind::streamless);
                 fresh.seat = Seat::ofThisThread();
-                streamlessCount_.add(1);
                 streamless_[fresh.seat] = &fresh;
             }
         }
         return *streamless();
     }
 
-    [[nodiscard]] std::size_t streamlessCount() const noexcept { return streamlessCount_.get(); }
+    [[nodiscard]] std::size_t streamlessCount() const noexcept {
+        return static_cast<std::size_t>(
+            std::ranges::count_if(streamless_, [](const Lane* lane) { return lane != nullptr; }));
+    }
 
     /// Calls `visit(lane, link)` on the live block at `key`, with its lane locked. False if there is none.
     template <class Visitor> bool withBlock(Address key, Lane* likely, Visitor visit) {
@@ -145,8 +147,8 @@ public:
     std::mutex& mutex() noexcept { return mutex_; }
 
 private:
-    Lane& add(const Pool* pool, Timeline& timeline, bool inOrder) {
-        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), inOrder);
+    Lane& add(const Pool* pool, Timeline& timeline, Lane::Kind kind) {
+        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), kind);
         fresh.nextInPool = first_.load();
         first_.store(&fresh);
         return fresh;
@@ -168,7 +170,6 @@ private:
     std::unordered_map<const Timeline*, Lane*> byTimeline_;
     std::array<std::atomic<Lane*>, 1024> homes_{}; ///< Where a block near an address was last found.
     std::array<std::atomic<Lane*>, Seat::count> streamless_{};
-    Counter streamlessCount_;
     Counter peakLive_;
     std::uint64_t shares_ = 0;
 };

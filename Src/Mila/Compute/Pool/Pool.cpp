@@ -71,7 +71,7 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
     }
     const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
     const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
-    const Request request{laneOf(timeline), bytes, alignment, size + slack, &timeline == everything_.get()};
+    const Request request{laneOf(timeline), bytes, alignment, size + slack};
     ++request.lane.threadsInNeed;
     const ScopeExit atEnd([&] { --request.lane.threadsInNeed; });
     if (layout_ == Layout::stitchedRange && !request.lane.inOrder) {
@@ -121,7 +121,8 @@ Lane& Pool::laneOf(Timeline& timeline) {
     if (Lane* lane = cachedLane(timeline)) {
         return *lane;
     }
-    Lane& lane = lanes_.open(this, timeline, reuse_ == Reuse::inOrder, *everything_);
+    Lane& lane = lanes_.open(
+        this, timeline, reuse_ == Reuse::inOrder ? Lane::Kind::inOrder : Lane::Kind::afterCompletion, *everything_);
     if (layout_ != Layout::exact) { // Which must never take the fast path.
         timeline.lanes_[slot_].store(&lane);
         if (timeline.closed()) {
@@ -150,7 +151,7 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
         };
         block->freedAt = home.inOrder ? home.timeline->now() : 0;
         await(timeline);
-        if (home.timeline != everything_ && home.timeline.get() != &timeline) {
+        if (!home.streamless && home.timeline.get() != &timeline) {
             await(*home.timeline);
         }
         if (std::exchange(block->shared, false)) {
@@ -176,7 +177,7 @@ void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noex
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
     const bool live = lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
-        if (&timeline == home.timeline.get() && home.timeline != everything_) {
+        if (&timeline == home.timeline.get() && !home.streamless) {
             return;
         }
         if (!home.timeline->reached((*link)->freedAt)) {

@@ -140,7 +140,6 @@ private:
         std::size_t bytes;
         std::size_t alignment;
         std::size_t size; ///< Rounded, with room to align.
-        bool streamless;
     };
 
     struct RetiredStitch {

@@ -71,7 +71,7 @@ void Pool::extend(void* pointer, std::size_t bytes) {
             std::weak_ptr<Range> target = range;
             const Extent extent = pages_.grow(target, more, bytes);
             const Lane::Guard guard(lane->lock);
-            lane->arena.heap().add(extent, false);
+            lane->arena.heap().add(extent);
             lane->arena.heap().absorbNext(block);
             return pointer;
         });

@@ -24,7 +24,7 @@ constexpr std::size_t deferredBytesTolerated = 64 * mebibyte;
 // An idle device answers within microseconds. Waiting for that, whenever no hole fits or much is deferred,
 // makes a workload repeat its layout, and so its stitches.
 void Pool::collectPromptly(Lane& lane) {
-    lane.passPromptly(lane.deferredFences(), idleDeviceAnswers);
+    lane.patience.await(lane.deferredFences(), idleDeviceAnswers);
     lane.collect();
     const Lane::Guard guard(lane.lock);
     lane.collectAbove =
@@ -39,11 +39,11 @@ void* Pool::awaitOwnFrees(const Request& request) {
     if (awaited.empty()) {
         return nullptr;
     }
-    lane.passPromptly(awaited, idleDeviceAnswers); // Growing takes longer.
+    lane.patience.await(awaited, idleDeviceAnswers); // Growing takes longer.
     // Without a stream a free stands for cudaFree, which would have waited, so there less is tolerated.
-    const std::size_t tolerated = std::max(
-        deferredBytesTolerated, request.streamless ? lanes_.peakLive() / deferredShare / lanes_.streamlessCount()
-                                                   : std::max(request.size, lanes_.peakLive()));
+    const std::size_t tolerated =
+        std::max(deferredBytesTolerated, lane.streamless ? lanes_.peakLive() / deferredShare / lanes_.streamlessCount()
+                                                         : std::max(request.size, lanes_.peakLive()));
     for (const auto until = Clock::now() + patienceWithOwnFrees; Clock::now() < until; std::this_thread::yield()) {
         std::vector<Fence> fences;
         if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > tolerated) {
@@ -151,7 +151,8 @@ void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
 
     const Lane::Guard guard(lane.lock);
     if (grown.size != 0) {
-        lane.arena.receive(grown, layout_ != Layout::segments);
+        lane.arena.heap().growAt(layout_ != Layout::segments ? grown.end() : 0);
+        lane.arena.receive(grown);
     }
     if (stitch) {
         lane.arena.stitches().add(std::move(stitch));

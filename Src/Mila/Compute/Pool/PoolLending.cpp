@@ -30,10 +30,7 @@ bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
     return false;
 }
 
-bool canLend(Lane& lane) {
-    const Fence fence = lane.freeFence();
-    return lane.passPromptly({&fence, 1}, idleStreamAnswers) && fence.passed();
-}
+bool canLend(Lane& lane) { return lane.patience.passes(lane.freeFence(), idleStreamAnswers); }
 
 /// Moves what `choose` takes out of the lender's arena, unless work may still touch that.
 template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
@@ -45,7 +42,7 @@ template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
     }
     const Lane::Guard guard(lane.lock);
     for (const Extent& extent : taken) {
-        lane.arena.receive(extent, false);
+        lane.arena.receive(extent);
     }
     return !taken.empty();
 }
@@ -55,16 +52,19 @@ template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
 // Stitches made from whatever a lane happens to hold would never be the same twice, and would leave
 // the pages that two lanes share unused. So streams that take turns hand all their free memory on.
 bool Pool::gather(Lane& lane) {
+    if (streamsOverlap_ || lane.freeFence().timeline->replays()) {
+        return false; // A lender might not get it back, and would grow anew.
+    }
     bool gathered = false;
     for (Lane& lender : lanes_) {
         if (&lender == &lane || lender.spareBytes() == 0 || wantedElsewhere(lanes_, lender)) {
             continue;
         }
-        if (streamsOverlap_ || lane.freeFence().timeline->replays() || !canLend(lane)) {
-            break; // The lender might not get it back, and would grow anew.
+        if (!canLend(lane)) { // Asked last, since it takes a fence.
+            break;
         }
         lender.collect();
-        if (lend(lender, lane, [](Arena& arena) { return arena.surrenderAllButPockets(); })) {
+        if (lend(lender, lane, [](Arena& arena) { return arena.surrenderAll(true); })) {
             gathered = true;
             // With one growing end between them, their free memory merges as one lane's would.
             const auto ours = lane.growsInto.lock();

@@ -104,13 +104,11 @@ std::vector<Fence> Pool::recall(bool onlyReady) {
         {
             const Lane::Guard guard(lane.lock);
             fence = {lane.timeline, lane.lastFree};
-            for (Block* hole : lane.arena.holes()) {
-                holes.push_back(lane.arena.surrender(hole, *hole));
-            }
+            holes = lane.arena.surrenderAll(false);
         }
         const Lane::Guard guard(unordered_->lock);
         for (const Extent& hole : holes) {
-            Block* block = unordered_->arena.heap().add(hole, false);
+            Block* block = unordered_->arena.heap().add(hole);
             block->requested = block->size;
             unordered_->defer(block, *fence.timeline, fence.ticket);
         }

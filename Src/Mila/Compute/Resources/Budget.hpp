@@ -5,6 +5,8 @@
 #include <Mila/Compute/Pool/Recording.hpp>
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
+#include <array>
+#include <atomic>
 #include <memory_resource>
 #include <mutex>
 #include <unordered_map>

@@ -122,8 +122,11 @@ struct Fill {
         if constexpr (onCuda<R>) {
             fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
         } else if constexpr (IsHostMemoryResource<R>) {
-            CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) {
-                std::fill_n(reinterpret_cast<T*>(out + at), plan.runBytes / sizeof(T), value);
+            fillOnHost(out, plan, sizeof(T), [&value](std::byte* start, const CopyPlan& part) {
+                const std::size_t count = part.runBytes / sizeof(T);
+                CopyPlan::forEachOffset(part.axes, [start, count, value](std::size_t /*in*/, std::size_t at) {
+                    std::fill_n(reinterpret_cast<T*>(start + at), count, value);
+                });
             });
         } else {
             const std::size_t count = std::min(plan.runBytes, relayBytes + sizeof(T)) / sizeof(T);

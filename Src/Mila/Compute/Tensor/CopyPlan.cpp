@@ -32,11 +32,43 @@ CopyPlan CopyPlan::reduce(std::vector<Axis> axes, std::size_t elementBits) {
 }
 
 CopyPlan CopyPlan::withDense(std::size_t Axis::* side) const {
-    CopyPlan plan = *this;
-    for (std::size_t step = runBytes; Axis& axis : plan.axes) {
+    std::vector<Axis> steps{{runBytes, 1, 1}};
+    for (std::size_t step = runBytes; Axis axis : axes) {
         axis.*side = std::exchange(step, step * axis.count);
+        steps.push_back(axis);
     }
-    return plan;
+    return reduce(std::move(steps), CHAR_BIT);
+}
+
+CopyParts::CopyParts(const CopyPlan& plan, std::size_t most) : plan_(&plan), positions_(most) {
+    for (; cut_ < plan.axes.size() && positions_ >= axis(cut_).count; ++cut_) {
+        positions_ /= axis(cut_).count;
+    }
+    size_ = (axis(cut_).count + positions_ - 1) / positions_;
+    for (std::size_t outer = cut_ + 1; outer <= plan.axes.size(); ++outer) {
+        size_ *= axis(outer).count;
+    }
+}
+
+CopyPlan::Axis CopyParts::axis(std::size_t number) const {
+    return number == 0 ? CopyPlan::Axis{plan_->runBytes, 1, 1} : plan_->axes[number - 1];
+}
+
+CopyParts::Part CopyParts::operator[](std::size_t index) const {
+    Part part{.plan = *plan_};
+    part.plan.axes.resize(cut_);
+    for (std::size_t number = cut_; number <= plan_->axes.size(); ++number) {
+        const auto [count, fromStep, toStep] = axis(number);
+        const std::size_t each = number == cut_ ? positions_ : 1;
+        const std::size_t pieces = (count + each - 1) / each;
+        const std::size_t first = std::exchange(index, index / pieces) % pieces * each;
+        part.from += first * fromStep;
+        part.to += first * toStep;
+        if (number == cut_) {
+            (cut_ == 0 ? part.plan.runBytes : part.plan.axes.back().count) = std::min(each, count - first);
+        }
+    }
+    return part;
 }
 
 } // namespace Mila::Dnn::Compute::Detail

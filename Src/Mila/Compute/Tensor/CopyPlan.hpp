@@ -74,4 +74,29 @@ struct CopyPlan {
     std::vector<Axis> axes; ///< Innermost first.
 };
 
+/// A plan, which must outlive this, cut into parts that each write their own elements.
+class CopyParts {
+public:
+    struct Part {
+        std::size_t from = 0; ///< Offsets in bytes.
+        std::size_t to = 0;
+        CopyPlan plan;
+    };
+
+    /// No part has more than `most` bytes. Runs are cut only at multiples of that.
+    CopyParts(const CopyPlan& plan, std::size_t most);
+
+    [[nodiscard]] std::size_t size() const noexcept { return size_; }
+    Part operator[](std::size_t index) const;
+
+private:
+    /// The bytes of a run count as the first axis.
+    [[nodiscard]] CopyPlan::Axis axis(std::size_t number) const;
+
+    const CopyPlan* plan_;
+    std::size_t cut_ = 0; ///< A part has all of the axes before this one, and one position of those after it.
+    std::size_t positions_; ///< How many it has of that one.
+    std::size_t size_ = 1;
+};
+
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,7 +1,7 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
-#include <Mila/Compute/Cuda/Stream.hpp>
-#include <Mila/Compute/Cuda/StreamTimeline.hpp>
-#include <Mila/Compute/Tensor/Managed.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 #include <Mila/Compute/Tensor/Staging.hpp>
 
 #include <cstring>
@@ -14,47 +14,9 @@ using Axis = CopyPlan::Axis;
 // Below this, starting threads costs more than they gain over the driver's own staging.
 constexpr std::size_t leastStagedBytes = 12 * mebibyte;
 constexpr std::size_t largestPitch = std::numeric_limits<int>::max();
-
-/// Where a transfer is queued. Without a stream it follows all earlier work, and `finish` waits for it.
-class Queue {
-public:
-    Queue(const StreamRef& stream, const void* cudaMemory)
-        : blocking_(!stream.usable()), handle_(blocking_ ? CU_STREAM_LEGACY : stream.get()),
-          scope_(contextFor(stream, cudaMemory)) {
-        if (blocking_) {
-            synchronize({}, 0);
-        }
-    }
-
-    const Driver* operator->() const noexcept { return scope_.operator->(); }
-    [[nodiscard]] CUstream get() const noexcept { return handle_; }
-    void wait() const { check(scope_->StreamSynchronize(handle_), "cuStreamSynchronize"); }
-
-    void finish() const {
-        if (blocking_) {
-            wait();
-        }
-    }
-
-    void refuseCapture() const {
-        if (capturing(handle_)) {
-            throw std::logic_error("a graph cannot hold a copy of pageable memory or of a file: use pinned memory");
-        }
-    }
-
-private:
-    static CUcontext contextFor(const StreamRef& stream, const void* cudaMemory) {
-        if (stream.usable() && stream.timeline() != nullptr) {
-            return StreamTimeline::of(stream)->context().handle;
-        }
-        CUcontext current = stream.usable() ? Context::current() : nullptr;
-        return current != nullptr ? current : Context::primary(deviceOf(cudaMemory)).handle;
-    }
-
-    bool blocking_;
-    CUstream handle_;
-    ContextScope scope_;
-};
+constexpr std::size_t leastRowBytes = 512; // Of rows that the copy engines take over the link at full speed.
+constexpr std::size_t stridedRelayBytes = 8 * mebibyte;
+constexpr std::size_t mostUnawaitedBytes = 64 << 10;
 
 /// The contexts of a copy between two devices, which virtual memory needs to be told.
 struct Peers {
@@ -83,7 +45,7 @@ template <class Copy> Copy describeRows(Address from, Address to, std::size_t ru
     return copy;
 }
 
-void copyRows(const Queue& queue, Address from, Address to, std::size_t runBytes, const Axis& rows,
+void copyRows(const CudaQueue& queue, Address from, Address to, std::size_t runBytes, const Axis& rows,
               const std::optional<Peers>& peers) {
     if (rows.count == 1) {
         check(peers ? queue->MemcpyPeerAsync(to, peers->to, from, peers->from, runBytes, queue.get())
@@ -102,8 +64,8 @@ void copyRows(const Queue& queue, Address from, Address to, std::size_t runBytes
 }
 
 // The longest axis that the driver can step over makes the rows, and a loop takes the others.
-void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPlan plan,
-               const std::optional<Peers>& peers = {}) {
+void copyByDriver(const CudaQueue& queue, Bytes from, Bytes to, CopyPlan plan) {
+    const auto peers = Peers::of(from, to);
     const auto asRows = [&](const Axis& axis) {
         const auto [least, most] = std::minmax(axis.fromStep, axis.toStep);
         return least >= plan.runBytes && most <= largestPitch ? axis.count : 0;
@@ -115,8 +77,43 @@ void queueCopy(const Queue& queue, const std::byte* from, std::byte* to, CopyPla
         plan.axes.erase(best);
     }
     CopyPlan::forEachOffset(plan.axes, [&](std::size_t source, std::size_t target) {
-        copyRows(queue, toAddress(from + source), toAddress(to + target), plan.runBytes, rows, peers);
+        copyRows(queue, toAddress(from.start + source), toAddress(to.start + target), plan.runBytes, rows, peers);
     });
+}
+
+/// Neither side is pageable.
+void queueCopy(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan) {
+    const bool longRowsOverLink = plan.axes.size() == 1 && plan.runBytes >= leastRowBytes &&
+                                  plan.axes[0].fromStep >= plan.runBytes &&
+                                  std::min(from.place, to.place) == Place::pinned;
+    if (plan.axes.empty() || longRowsOverLink || !copyByKernel(queue, from, to, plan)) {
+        copyByDriver(queue, from, to, plan);
+    }
+}
+
+/// A strided copy to or from pageable memory, by way of dense pinned memory. False if there is none to be had.
+bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
+    const CudaPinnedMemoryResource pinned(deviceOfStream(stream));
+    const StreamRef ordered = stream.usable() ? stream : queue.get();
+    Bytes relay{nullptr, Place::pinned, true};
+    try {
+        relay.start = static_cast<std::byte*>(pinned.allocateAsync(plan.bytes(), ordered));
+    } catch (const OutOfMemory&) {
+        return false;
+    }
+    const ScopeExit atEnd([&] { pinned.deallocateAsync(relay.start, plan.bytes(), ordered); });
+    if (from.place == Place::pageable) {
+        copyOnHost(from.start, relay.start, plan.withDense(&Axis::toStep));
+        if (plan.bytes() > mostUnawaitedBytes) { // Or a busy stream would have them all pinned at once.
+            queue.wait();
+        }
+        queueCopy(queue, relay, to, plan.withDense(&Axis::fromStep));
+    } else {
+        queueCopy(queue, from, relay, plan.withDense(&Axis::toStep));
+        queue.wait();
+        copyOnHost(relay.start, to.start, plan.withDense(&Axis::fromStep));
+    }
+    return true;
 }
 
 /// Whether the driver is done with the host's memory when a copy's call returns. It is not if the device
@@ -127,7 +124,7 @@ bool stagedByDriver(Bytes host, Bytes other) {
 }
 
 /// Repeats `pattern` over a run. False if the driver has no call for that size.
-bool setRun(const Queue& queue, Address to, std::span<const std::byte> pattern, std::size_t runBytes) {
+bool setRun(const CudaQueue& queue, Address to, std::span<const std::byte> pattern, std::size_t runBytes) {
     for (const std::size_t period : {1U, 2U, 4U}) {
         if (pattern.size() % period != 0 || to % period != 0 ||
             !std::equal(pattern.begin() + static_cast<std::ptrdiff_t>(period), pattern.end(), pattern.begin())) {
@@ -144,48 +141,12 @@ bool setRun(const Queue& queue, Address to, std::span<const std::byte> pattern, 
     return false;
 }
 
-CUmemLocation locationOf(int device) {
-    return {device == onHost ? CU_MEM_LOCATION_TYPE_HOST : CU_MEM_LOCATION_TYPE_DEVICE, std::max(device, 0)};
-}
-
-bool migrates(const void* memory, int device) {
-    return CudaDeviceProps::of(deviceOf(memory)).supportsManagedMigration() &&
-           (device == onHost || CudaDeviceProps::of(device).supportsManagedMigration());
-}
-
-} // namespace
-
-void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
-    const Bytes known = from.place > to.place ? from : to;
-    const Queue queue(stream, known.start);
-    if (from.place != Place::pageable && to.place != Place::pageable) {
-        queueCopy(queue, from.start, to.start, plan, Peers::of(from, to));
-        queue.finish();
-        return;
-    }
-    queue.refuseCapture();
-    if (known.place == Place::pinned) {
-        queue.wait();
-        copyOnHost(from.start, to.start, plan);
-    } else if (!plan.axes.empty() || plan.runBytes < leastStagedBytes) {
-        queueCopy(queue, from.start, to.start, plan);
-        stagedByDriver(from.place == Place::pageable ? from : to, known) ? queue.finish() : queue.wait();
-    } else if (queue.wait(); to.place == Place::pageable) {
-        stageToHost(from.start, to.start, plan.runBytes);
-    } else {
-        stageToDevice([from](std::byte* into, std::size_t offset,
-                             std::size_t bytes) { std::memcpy(into, from.start + offset, bytes); },
-                      to.start, plan.runBytes, {});
-    }
-}
-
-// Sets the first run, or else the first element, and then doubles what is set along each axis.
-void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream) {
-    const Queue queue(stream, to.start);
+/// Sets the first run, or else the first element, and then doubles what is set along each axis.
+void fillByDoubling(const CudaQueue& queue, Bytes to, std::span<const std::byte> element, const CopyPlan& plan) {
     CopyPlan set{plan.runBytes, {}};
     const auto spread = [&](const Axis& axis, const auto& part) {
         for (std::size_t have = 1; have < axis.count; have *= 2) {
-            queueCopy(queue, to.start, to.start + have * axis.toStep, part(std::min(have, axis.count - have)));
+            queueCopy(queue, to, to + have * axis.toStep, part(std::min(have, axis.count - have)));
         }
     };
     if (!setRun(queue, toAddress(to.start), element, plan.runBytes)) {
@@ -200,12 +161,56 @@ void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& 
         spread(axis, [&](std::size_t count) { return set.axes.back().count = count, set; });
         set.axes.back() = axis;
     }
+}
+
+} // namespace
+
+void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
+    const Bytes known = from.place > to.place ? from : to;
+    const CudaQueue queue(stream, known.start);
+    if (from.place != Place::pageable && to.place != Place::pageable) {
+        queueCopy(queue, from, to, plan);
+        queue.finish();
+        return;
+    }
+    queue.refuseCapture();
+    if (known.place == Place::pinned) {
+        queue.wait();
+        copyOnHost(from.start, to.start, plan);
+    } else if (!plan.axes.empty()) {
+        const CopyParts parts(plan, stridedRelayBytes);
+        for (std::size_t index = 0; index < parts.size(); ++index) {
+            const auto [in, out, part] = parts[index];
+            if (!relayStrided(queue, from + in, to + out, part, stream)) {
+                copyByDriver(queue, from + in, to + out, part);
+                queue.wait();
+            }
+        }
+        queue.finish();
+    } else if (plan.runBytes < leastStagedBytes) {
+        copyByDriver(queue, from, to, plan);
+        stagedByDriver(from.place == Place::pageable ? from : to, known) ? queue.finish() : queue.wait();
+    } else if (queue.wait(); to.place == Place::pageable) {
+        stageToHost(from.start, to.start, plan.runBytes);
+    } else {
+        stageToDevice([from](std::byte* into, std::size_t offset,
+                             std::size_t bytes) { std::memcpy(into, from.start + offset, bytes); },
+                      to.start, plan.runBytes, {});
+    }
+}
+
+void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream) {
+    const CudaQueue queue(stream, to.start);
+    if (!(plan.axes.empty() && setRun(queue, toAddress(to.start), element, plan.runBytes)) &&
+        !fillByKernel(queue, to, element, plan)) {
+        fillByDoubling(queue, to, element, plan);
+    }
     queue.finish();
 }
 
 void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
                   const Progress& progress) {
-    const Queue queue(stream, to.start);
+    const CudaQueue queue(stream, to.start);
     queue.refuseCapture();
     queue.wait();
     if (to.place == Place::pinned) {
@@ -213,25 +218,6 @@ void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std:
     } else {
         stageToDevice([&](std::byte* into, std::size_t at, std::size_t count) { file.read(into, count, offset + at); },
                       to.start, bytes, progress);
-    }
-}
-
-void prefetchBytes(const void* memory, std::size_t bytes, int device, const StreamRef& stream) {
-    if (migrates(memory, device)) {
-        const Queue queue(stream, memory);
-        check(queue->MemPrefetchAsync(toAddress(memory), bytes, locationOf(device), 0, queue.get()),
-              "cuMemPrefetchAsync");
-        queue.finish();
-    }
-}
-
-void adviseBytes(const void* memory, std::size_t bytes, Advice advice, int device) {
-    static_assert(static_cast<int>(Advice::readMostly) == CU_MEM_ADVISE_SET_READ_MOSTLY &&
-                  static_cast<int>(Advice::notAccessedBy) == CU_MEM_ADVISE_UNSET_ACCESSED_BY);
-    if (migrates(memory, device)) {
-        check(ContextScope(Context::primary(deviceOf(memory)))
-                  ->MemAdvise(toAddress(memory), bytes, static_cast<CUmem_advise>(advice), locationOf(device)),
-              "cuMemAdvise");
     }
 }
 

@@ -15,23 +15,50 @@ template <std::size_t Run> void copyRuns(const std::byte* from, std::byte* to, c
     });
 }
 
-} // namespace
-
-void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
-    if (plan.axes.empty() && threadsFor(plan.runBytes) > 1) {
-        forEachChunk(plan.runBytes, relayBytes, [=](std::size_t at, std::size_t bytes, std::size_t /*thread*/) {
-            std::memcpy(to + at, from + at, bytes);
-        });
-        return;
-    }
+void copyHere(const std::byte* from, std::byte* to, const CopyPlan& plan) {
     switch (plan.runBytes) {
+    case 1:
+        return copyRuns<1>(from, to, plan);
     case 2:
         return copyRuns<2>(from, to, plan);
     case 4:
         return copyRuns<4>(from, to, plan);
+    case 8:
+        return copyRuns<8>(from, to, plan);
     default:
         return copyRuns<0>(from, to, plan);
     }
+}
+
+/// Calls `action(from, to, part)`, with offsets, on as many threads as pay. No part splits an element.
+template <class Action> void inParts(const CopyPlan& plan, std::size_t elementBytes, const Action& action) {
+    constexpr std::size_t bytesPerThread = 128 << 10;
+    constexpr std::size_t shortestRun = 16; // A shorter one takes as long.
+    constexpr std::size_t partsPerThread = 4; // So that the others make up for one that is late.
+    const std::size_t effort = plan.bytes() / plan.runBytes * std::max(plan.runBytes, shortestRun);
+    const std::size_t threads = threadsFor(effort, bytesPerThread);
+    if (threads == 1) {
+        return action(0, 0, plan);
+    }
+    const std::size_t unit = 64 * elementBytes; // Parts share no cache line.
+    const CopyParts parts(plan, (plan.bytes() / threads / partsPerThread / unit + 1) * unit);
+    forEachOnThreads(parts.size(), threads, [&](std::size_t index, std::size_t /*thread*/) {
+        const CopyParts::Part part = parts[index];
+        action(part.from, part.to, part.plan);
+    });
+}
+
+} // namespace
+
+void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
+    inParts(plan, 1,
+            [=](std::size_t in, std::size_t out, const CopyPlan& part) { copyHere(from + in, to + out, part); });
+}
+
+void fillOnHost(std::byte* to, const CopyPlan& plan, std::size_t elementBytes,
+                const std::function<void(std::byte*, const CopyPlan&)>& fillPart) {
+    inParts(plan, elementBytes,
+            [&](std::size_t /*in*/, std::size_t out, const CopyPlan& part) { fillPart(to + out, part); });
 }
 
 void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress) {

@@ -43,12 +43,16 @@ struct Bytes {
     std::byte* start;
     Place place;
     bool pageLocked = false;
+
+    Bytes operator+(std::size_t offset) const noexcept { return {start + offset, place, pageLocked}; }
 };
 
 inline constexpr std::size_t relayBytes = 4 * mebibyte;
 
 // HostTransfers.cpp
 void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan);
+void fillOnHost(std::byte* to, const CopyPlan& plan, std::size_t elementBytes,
+                const std::function<void(std::byte*, const CopyPlan&)>& fillPart);
 void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress);
 
 /// Throws `std::out_of_range` unless the file has the bytes.

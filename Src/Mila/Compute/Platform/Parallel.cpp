@@ -1,0 +1,180 @@
+#include <Mila/Compute/Platform/Parallel.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/System.hpp>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+struct Job {
+    void work(std::size_t index) noexcept {
+        try {
+            (*worker)(index);
+        } catch (...) {
+            if (!failed->exchange(true)) {
+                failure = std::current_exception();
+            }
+        }
+    }
+
+    const std::function<void(std::size_t)>* worker;
+    std::atomic<bool>* failed;
+    std::size_t wanted;
+    std::size_t joined = 1;
+    std::atomic<std::size_t> helping{0};
+    std::exception_ptr failure = nullptr;
+};
+
+/// Threads that help with jobs. A job never waits for one that has yet to join it, so one that is slow to wake,
+/// cannot be started or was lost in a fork costs nothing. OpenMP's threads would hang a forked child.
+class Crew {
+public:
+    void run(Job& job) {
+        {
+            auto lock = enter();
+            open_.push_back(&job);
+            vacancies_ += job.wanted - job.joined;
+            recruit(std::move(lock));
+        }
+        job.work(0);
+        {
+            const auto lock = enter();
+            std::erase(open_, &job);
+            vacancies_ -= job.wanted - job.joined;
+        }
+        for (const auto until = Clock::now() + awake; job.helping != 0;) {
+            Clock::now() < until ? std::this_thread::yield() : std::this_thread::sleep_for(awake);
+        }
+    }
+
+private:
+    using Clock = std::chrono::steady_clock;
+    static constexpr std::chrono::microseconds awake{100}; ///< About what waking a thread takes.
+    static constexpr std::chrono::seconds asleep{1};
+
+    // Sleeping on the mutex would take longer than a small job.
+    std::unique_lock<std::mutex> enter() {
+        while (!mutex_.try_lock()) {
+            std::this_thread::yield();
+        }
+        return {mutex_, std::adopt_lock};
+    }
+
+    // Each thread calls two more, so that none spends long on it.
+    void recruit(std::unique_lock<std::mutex> lock) noexcept {
+        const std::size_t called = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready_.load()), 2);
+        const std::size_t woken = std::min(called, sleeping_ - calls_);
+        ready_ += called;
+        calls_ += woken;
+        lock.unlock();
+        for (std::size_t i = 0; i < called; ++i) {
+            try {
+                i < woken ? alarm_.notify_one() : std::thread(&Crew::help, this).detach();
+            } catch (const std::exception&) { // The job's own thread does the work.
+                --ready_;
+            }
+        }
+    }
+
+    void help() {
+        System::leaveSignalsToOthers();
+        do {
+            for (auto until = Clock::now() + awake; Clock::now() < until; std::this_thread::yield()) {
+                if (vacancies_ != 0 && join()) {
+                    until = Clock::now() + awake;
+                }
+            }
+        } while (sleepUntilCalled());
+    }
+
+    bool join() {
+        std::unique_lock lock(mutex_, std::try_to_lock);
+        if (!lock || open_.empty()) {
+            return false;
+        }
+        Job& job = *open_.back();
+        const std::size_t index = job.joined++;
+        if (job.joined == job.wanted) {
+            open_.pop_back();
+        }
+        ++job.helping;
+        --vacancies_;
+        --ready_;
+        recruit(std::move(lock));
+        job.work(index);
+        ++ready_;
+        --job.helping;
+        return true;
+    }
+
+    bool sleepUntilCalled() {
+        auto lock = enter();
+        if (vacancies_ != 0) {
+            return true;
+        }
+        --ready_;
+        ++sleeping_;
+        const bool called = alarm_.wait_for(lock, asleep, [this] { return calls_ != 0; });
+        --sleeping_;
+        calls_ -= called ? 1 : 0;
+        return called;
+    }
+
+    alignas(64) std::atomic<std::size_t> vacancies_{0};
+    alignas(64) std::atomic<std::size_t> ready_{0}; ///< Threads that look for a job, or are about to.
+    std::mutex mutex_; ///< Guards the rest, and each open job's `joined`.
+    std::condition_variable alarm_;
+    std::vector<Job*> open_;
+    std::size_t sleeping_ = 0;
+    std::size_t calls_ = 0; ///< So many of the sleeping have been called.
+};
+
+struct ProcessCrew {
+    static constexpr const char* processName = "Crew";
+    ProcessCrew() {
+        System::onFork(nullptr, nullptr, [] { std::construct_at(&processWide<ProcessCrew>().crew); });
+    }
+    Crew crew;
+};
+
+} // namespace
+
+std::size_t threadsFor(std::size_t bytes, std::size_t bytesPerThread) noexcept {
+    constexpr std::size_t mostThreads = 16; // More would only wait for memory.
+    const std::size_t useful = std::min(bytes / bytesPerThread, mostThreads);
+    return useful > 1 ? std::min(useful, System::processors()) : 1;
+}
+
+void runOnThreads(std::size_t count, std::atomic<bool>& failed, const std::function<void(std::size_t)>& worker) {
+    Job job{&worker, &failed, count};
+    count > 1 ? processWide<ProcessCrew>().crew.run(job) : job.work(0);
+    if (job.failure) {
+        std::rethrow_exception(job.failure);
+    }
+}
+
+void forEachOnThreads(std::size_t count, std::size_t threads,
+                      const std::function<void(std::size_t, std::size_t)>& action) {
+    std::atomic<std::size_t> taken{0};
+    std::atomic<bool> failed{false};
+    runOnThreads(threads, failed, [&](std::size_t thread) {
+        for (std::size_t index = 0; !failed && (index = taken++) < count;) {
+            action(index, thread);
+        }
+    });
+}
+
+void forEachChunk(std::size_t bytes, std::size_t chunkBytes,
+                  const std::function<void(std::size_t, std::size_t, std::size_t)>& action) {
+    forEachOnThreads((bytes + chunkBytes - 1) / chunkBytes, threadsFor(bytes),
+                     [&](std::size_t chunk, std::size_t thread) {
+                         action(chunk * chunkBytes, std::min(chunkBytes, bytes - chunk * chunkBytes), thread);
+                     });
+}
+
+} // namespace Mila::Dnn::Compute::Detail

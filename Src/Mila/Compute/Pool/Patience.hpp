@@ -1,0 +1,39 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+#include <chrono>
+
+namespace Mila::Dnn::Compute::Detail {
+
+using Clock = std::chrono::steady_clock;
+
+/// Short waits for fences. A device that stays busy is waited for only a tenth of the time.
+class Patience {
+public:
+    /// Whether none of the fences is pending after `limit`.
+    bool await(std::span<const Fence> fences, Clock::duration limit) {
+        if (!anyPending(fences)) {
+            return true;
+        }
+        if (const auto start = Clock::now(); start > busyUntil_.load()) {
+            while (Clock::now() < start + limit) {
+                if (!anyPending(fences)) {
+                    return true;
+                }
+            }
+            busyUntil_ = start + 10 * limit;
+        }
+        return false;
+    }
+
+    /// Whether the fence has passed by then.
+    bool passes(const Fence& fence, Clock::duration limit) {
+        return await({&fence, 1}, limit) && fence.timeline->reached(fence.ticket);
+    }
+
+private:
+    std::atomic<Clock::time_point> busyUntil_{};
+};
+
+} // namespace Mila::Dnn::Compute::Detail

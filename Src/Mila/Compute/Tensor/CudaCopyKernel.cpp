@@ -1,0 +1,197 @@
+#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Pool/Patience.hpp>
+#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
+
+#include <bit>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+using Work = CopyKernelWork;
+
+static_assert(sizeof(Work) == 304 && offsetof(Work, axes) == 40 && sizeof(Work::Axis) == 32);
+constexpr const char* kernelText = R"(
+.version 7.0
+.target sm_52
+.address_size 64
+
+.visible .entry milaCopy(.param .align 16 .b8 work[304]) {
+    .reg .pred outside, more, copies, is1, is2, is4, is8, is16;
+    .reg .b32 block, thread, wordBytes, axesLeft, tiles, tileBits, tile, place, rest, used;
+    .reg .b64 low, high, from, to, axis, count, step, index, wide;
+
+    ld.param.v2.b64 {low, high}, [work];
+    ld.param.v2.b64 {from, to}, [work + 16];
+    ld.param.v2.b32 {wordBytes, axesLeft}, [work + 32];
+    setp.ne.u64 copies, from, 0;
+    mov.u32 block, %ctaid.x;
+    mov.u32 thread, %tid.x;
+    mov.u64 axis, work;
+
+nextAxis:
+    // index = (block % tiles << tileBits) + thread % (1 << tileBits), and the quotients go to the next axis.
+    ld.param.v2.b32 {tiles, tileBits}, [axis + 64];
+    div.u32 rest, block, tiles;
+    mul.lo.u32 used, rest, tiles;
+    sub.u32 tile, block, used;
+    mov.u32 block, rest;
+    shr.u32 rest, thread, tileBits;
+    shl.b32 used, rest, tileBits;
+    sub.u32 place, thread, used;
+    mov.u32 thread, rest;
+    cvt.u64.u32 index, tile;
+    shl.b64 index, index, tileBits;
+    cvt.u64.u32 wide, place;
+    add.u64 index, index, wide;
+
+    ld.param.b64 count, [axis + 40];
+    setp.ge.u64 outside, index, count;
+    @outside ret;
+    ld.param.b64 step, [axis + 48];
+    mad.lo.u64 from, index, step, from;
+    ld.param.b64 step, [axis + 56];
+    mad.lo.u64 to, index, step, to;
+    add.u64 axis, axis, 32;
+    sub.u32 axesLeft, axesLeft, 1;
+    setp.ne.u32 more, axesLeft, 0;
+    @more bra.uni nextAxis;
+
+    setp.eq.u32 is1, wordBytes, 1;
+    setp.eq.u32 is2, wordBytes, 2;
+    setp.eq.u32 is4, wordBytes, 4;
+    setp.eq.u32 is8, wordBytes, 8;
+    setp.eq.u32 is16, wordBytes, 16;
+    @!copies bra.uni store;
+    @is1 ld.global.u8 low, [from];
+    @is2 ld.global.u16 low, [from];
+    @is4 ld.global.u32 low, [from];
+    @is8 ld.global.u64 low, [from];
+    @is16 ld.global.v2.u64 {low, high}, [from];
+store:
+    @is1 st.global.u8 [to], low;
+    @is2 st.global.u16 [to], low;
+    @is4 st.global.u32 [to], low;
+    @is8 st.global.u64 [to], low;
+    @is16 st.global.v2.u64 [to], {low, high};
+    ret;
+}
+)";
+
+/// The kernel of each context; null where the driver cannot compile it.
+class CopyKernels {
+public:
+    static constexpr const char* processName = "CopyKernels";
+
+    // Loading may wait for every running kernel, and one of those may be waiting for this thread.
+    CUfunction in(const Context& context) {
+        if (const std::scoped_lock lock(mutex_); loaded_.contains(&context)) {
+            return loaded_[&context];
+        }
+        AllWork& all = AllWork::instance();
+        const std::unique_lock alone(loading_, std::try_to_lock);
+        if (!alone || !patience_.passes({all.shared_from_this(), all.now()}, std::chrono::milliseconds(20))) {
+            return nullptr;
+        }
+        CUmodule module = nullptr;
+        CUfunction function = nullptr;
+        if (driver().ModuleLoadData(&module, kernelText) == CUDA_SUCCESS) { // It lives as long as the context.
+            check(driver().ModuleGetFunction(&function, module, "milaCopy"), "cuModuleGetFunction");
+        }
+        const std::scoped_lock lock(mutex_);
+        return loaded_[&context] = function;
+    }
+
+private:
+    std::mutex loading_;
+    Patience patience_;
+    std::mutex mutex_;
+    std::map<const Context*, CUfunction> loaded_;
+};
+
+bool inReach(const Context& context, Bytes memory) {
+    if (memory.place == Place::device) {
+        return deviceOf(memory.start) == context.device;
+    }
+    CUdeviceptr seen = 0;
+    driver().PointerGetAttribute(&seen, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, toAddress(memory.start));
+    return seen == toAddress(memory.start);
+}
+
+/// Spreads a block's threads over the axes: a warp along the side that is `near`, and the rest along the other, so
+/// that both sides use whole sectors. Returns how many threads that makes.
+unsigned shapeTile(std::span<Work::Axis> axes, std::uint64_t Work::Axis::* near, std::uint64_t Work::Axis::* other) {
+    constexpr std::uint32_t warpBits = 5;
+    constexpr std::uint32_t blockBits = 8;
+    std::uint32_t bits = 0;
+    for (const auto& [side, most] : {std::pair{near, warpBits}, {other, blockBits}}) {
+        std::ranges::sort(axes, {}, side);
+        for (Work::Axis& axis : axes) {
+            const auto useful = static_cast<std::uint32_t>(std::bit_width(axis.count - 1));
+            const std::uint32_t more = std::min(most - bits, useful - axis.tileBits);
+            axis.tileBits += more;
+            bits += more;
+        }
+    }
+    std::ranges::sort(axes, {}, near);
+    return 1U << bits;
+}
+
+bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, const CopyPlan& plan,
+                      std::size_t leastWordBytes) {
+    const bool copies = from.start != nullptr;
+    work.from = toAddress(from.start);
+    work.to = toAddress(to.start);
+    std::size_t offsets = work.from | work.to | plan.runBytes | work.value.size();
+    for (const CopyPlan::Axis& axis : plan.axes) {
+        offsets |= axis.fromStep | axis.toStep;
+    }
+    work.wordBytes = 1U << std::countr_zero(offsets);
+    if (work.wordBytes < leastWordBytes || plan.axes.size() >= work.axes.size()) {
+        return false;
+    }
+    if (plan.runBytes > work.wordBytes || plan.axes.empty()) {
+        work.axes[work.axisCount++] = {plan.runBytes / work.wordBytes, work.wordBytes, work.wordBytes};
+    }
+    for (const CopyPlan::Axis& axis : plan.axes) {
+        work.axes[work.axisCount++] = {axis.count, axis.fromStep, axis.toStep};
+    }
+    const std::span axes(work.axes.data(), work.axisCount);
+    const unsigned threads = from.place == Place::pinned ? shapeTile(axes, &Work::Axis::fromStep, &Work::Axis::toStep)
+                                                         : shapeTile(axes, &Work::Axis::toStep, &Work::Axis::fromStep);
+    std::uint64_t blocks = 1;
+    for (Work::Axis& axis : axes) {
+        const std::uint64_t tiles = ((axis.count - 1) >> axis.tileBits) + 1;
+        blocks *= tiles;
+        axis.tiles = static_cast<std::uint32_t>(tiles);
+        axis.fromStep = copies ? axis.fromStep : 0;
+    }
+    const Context* context = queue.context();
+    if (blocks > std::numeric_limits<int>::max() || context == nullptr || !inReach(*context, to) ||
+        (copies && !inReach(*context, from))) {
+        return false;
+    }
+    CUfunction kernel = processWide<CopyKernels>().in(*context);
+    if (void* argument = &work; kernel != nullptr) {
+        check(queue->LaunchKernel(kernel, static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0, queue.get(), &argument,
+                                  nullptr),
+              "cuLaunchKernel");
+    }
+    return kernel != nullptr;
+}
+
+} // namespace
+
+bool copyByKernel(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan) {
+    return launchCopyKernel(queue, {}, from, to, plan, 1);
+}
+
+bool fillByKernel(const CudaQueue& queue, Bytes to, std::span<const std::byte> element, const CopyPlan& plan) {
+    Work work;
+    for (std::size_t at = 0; at < work.value.size(); ++at) {
+        work.value[at] = element[at % element.size()];
+    }
+    return std::has_single_bit(element.size()) &&
+           launchCopyKernel(queue, work, {nullptr, Place::device}, to, plan, element.size());
+}
+
+} // namespace Mila::Dnn::Compute::Detail

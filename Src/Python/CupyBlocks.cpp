@@ -1,0 +1,90 @@
+// CuPy's allocator. It runs for every array, and ctypes alone would take longer than CuPy's whole call.
+#include <Python.h>
+
+#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+
+using namespace Mila::Dnn::Compute;
+
+namespace {
+
+/// Python has an exception set.
+struct Raised {};
+
+using Object = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
+
+Object owned(PyObject* result) { return result != nullptr ? Object(result) : throw Raised(); }
+
+template <class... Objects> Object call(PyObject* function, const Objects&... arguments) {
+    return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
+}
+
+/// CuPy holds it for as long as an array uses the memory, and it holds the stream for the free.
+struct ArrayMemory {
+    ArrayMemory(Object current, CUstream_st* raw) : stream(std::move(current)), handle(raw) {}
+    ArrayMemory(const ArrayMemory&) = delete;
+    ArrayMemory& operator=(const ArrayMemory&) = delete;
+    ~ArrayMemory() { resource.deallocateAsync(pointer, unknownSize, handle); }
+
+    // It may wait for the device, and the device for a callback in Python.
+    void allocate(std::size_t bytes) {
+        const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> unlocked(PyEval_SaveThread(),
+                                                                                       PyEval_RestoreThread);
+        pointer = resource.allocateAsync(bytes, handle);
+    }
+
+    Object stream;
+    CUstream_st* handle;
+    CudaDeviceMemoryResource resource;
+    void* pointer = nullptr;
+};
+
+/// The places in the tuple that `bind` is given.
+enum Hook : std::uint8_t { currentStream, handleName, unownedMemory, memoryPointer, refuse };
+
+Object allocateFor(PyObject* hooks, const Object& size) {
+    const auto hook = [hooks](Hook which) { return PyTuple_GetItem(hooks, which); };
+    Object stream = call(hook(currentStream));
+    void* handle = PyLong_AsVoidPtr(owned(PyObject_GetAttr(stream.get(), hook(handleName))).get());
+    const std::size_t bytes = PyLong_AsSize_t(size.get());
+    if (PyErr_Occurred() != nullptr) {
+        throw Raised();
+    }
+    auto fresh = std::make_unique<ArrayMemory>(std::move(stream), static_cast<CUstream_st*>(handle));
+    try {
+        fresh->allocate(bytes);
+    } catch (const OutOfMemory& error) {
+        return call(hook(refuse), size, owned(PyLong_FromSize_t(error.figures().liveBytes)));
+    }
+    const Object owner = owned(PyCapsule_New(fresh.get(), nullptr, [](PyObject* capsule) {
+        delete static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
+    }));
+    const ArrayMemory& memory = *fresh.release();
+    return call(hook(memoryPointer),
+                call(hook(unownedMemory), owned(PyLong_FromVoidPtr(memory.pointer)), size, owner,
+                     owned(PyLong_FromLong(memory.resource.device()))),
+                owned(PyLong_FromLong(0)));
+}
+
+PyObject* allocate(PyObject* hooks, PyObject* size) noexcept {
+    try {
+        return allocateFor(hooks, owned(PyNumber_Index(size))).release();
+    } catch (const Raised&) {
+        return nullptr;
+    } catch (const std::exception& error) {
+        return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+    }
+}
+
+PyObject* bind(PyObject* /*module*/, PyObject* hooks) noexcept {
+    static PyMethodDef allocator{"allocate", allocate, METH_O, nullptr};
+    return PyCFunction_New(&allocator, hooks);
+}
+
+} // namespace
+
+PyMODINIT_FUNC PyInit__cupy_blocks() { // NOLINT(bugprone-reserved-identifier): Python sets the name.
+    static std::array<PyMethodDef, 2> functions{{{"bind", bind, METH_VARARGS, nullptr}, {}}};
+    static PyModuleDef definition{
+        PyModuleDef_HEAD_INIT, "_cupy_blocks", nullptr, 0, functions.data(), nullptr, nullptr, nullptr, nullptr};
+    return PyModuleDef_Init(&definition);
+}

@@ -1,0 +1,58 @@
+#include <Mila/Compute/Platform/Parallel.hpp>
+#include <Support/Basics.hpp>
+
+#include <future>
+#include <latch>
+#include <sys/wait.h>
+
+namespace {
+
+using Detail::forEachOnThreads;
+using Detail::runOnThreads;
+
+/// Ends only if all the threads come.
+void meet(std::size_t count) {
+    std::latch all(static_cast<std::ptrdiff_t>(count));
+    std::atomic<bool> failed{false};
+    runOnThreads(count, failed, [&](std::size_t /*index*/) { all.arrive_and_wait(); });
+}
+
+TEST(Parallel, EachIndexIsDoneOnceThoughSeveralThreadsAsk) {
+    const auto ask = [](unsigned seed) {
+        std::mt19937 random(seed);
+        for (int round = 0; round < 200; ++round) {
+            std::vector<int> done(random() % 50);
+            forEachOnThreads(done.size(), 1 + random() % 6, [&](std::size_t index, std::size_t) { ++done[index]; });
+            EXPECT_THAT(done, testing::Each(1));
+            meet(1 + random() % 4);
+            std::this_thread::sleep_for(std::chrono::microseconds(random() % 300));
+        }
+    };
+    const std::array askers{std::async(std::launch::async, ask, 1), std::async(std::launch::async, ask, 2)};
+    ask(3);
+}
+
+TEST(Parallel, AHelpersFailureReachesTheCaller) {
+    std::latch both(2);
+    std::atomic<bool> failed{false};
+    const auto work = [&](std::size_t index) {
+        both.arrive_and_wait();
+        return index == 0 ? 0 : throw std::range_error("the helper's");
+    };
+    EXPECT_THROW(runOnThreads(2, failed, work), std::range_error);
+    EXPECT_TRUE(failed);
+}
+
+TEST(Parallel, AForkedChildHasHelpersOfItsOwn) {
+    meet(4);
+    if (fork() == 0) {
+        alarm(60);
+        meet(4);
+        _exit(0);
+    }
+    int status = -1;
+    wait(&status);
+    EXPECT_EQ(status, 0);
+}
+
+} // namespace

@@ -1,0 +1,21 @@
+#include <Tensor/LayoutSuite.hpp>
+
+namespace {
+
+using Cpu = CpuMemoryResource;
+
+TEST(Layouts, OnOneThread) { expectLayoutsOfAllWords<Cpu, Cpu>({}, 30, 7); }
+
+TEST(Layouts, OnSeveralThreads) {
+    expectLayouts<Cpu, Cpu, 1>({}, 4, 20, 12);
+    expectLayouts<Cpu, Cpu, 12>({}, 6, 16, 13);
+}
+
+TEST(Layouts, ALongRunOfOddElementsIsFilledWhole) {
+    using Odd = std::array<char, 7>;
+    std::vector<Odd> values(mebi / 3);
+    fill(TensorView<Odd, Cpu>(values.data(), values.size()), {1, 2, 3, 4, 5, 6, 7});
+    EXPECT_TRUE(values == std::vector<Odd>(values.size(), {1, 2, 3, 4, 5, 6, 7}));
+}
+
+} // namespace
