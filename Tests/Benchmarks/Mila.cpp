@@ -142,6 +142,23 @@ void compareWithDryRun(const NamedTraces& traces) {
     }
 }
 
+/// A trace's waste owes much to chance. This shows how much, with its larger blocks from 0.75 to 1.8 times the size.
+void scaleInDryRuns(const NamedTraces& traces) {
+    for (const auto& [name, trace] : traces) {
+        std::vector<double> wastes;
+        for (int step = 0; step < 16; ++step) {
+            Trace scaled = trace;
+            for (Trace::Event& event : scaled.events) {
+                const double factor = event.bytes > 100'000 ? 0.75 * std::pow(1.06, step) : 1;
+                event.bytes = static_cast<std::uint64_t>(static_cast<double>(event.bytes) * factor);
+            }
+            wastes.push_back(100 * Mila::Tool::replay(scaled, {}).statistics.waste());
+        }
+        report("waste at other sizes, %", name, "median", median(wastes));
+        report("waste at other sizes, %", name, "worst", std::ranges::max(wastes));
+    }
+}
+
 void benchProps() {
     int value = 0;
     report("property read, ns", "multiprocessors", "Mila",
@@ -167,5 +184,6 @@ int main(int argc, char** argv) {
     benchOther<Captured<InGraphs>>("Mila", "captured ", graphAllocations);
     benchOther<Captured<OnRawStreams>>("Mila raw", "captured ", graphAllocations);
     compareWithDryRun(traces);
+    scaleInDryRuns(traces);
     benchProps();
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import timm
 import torch
+import torchvision
 import transformers as hf
 
 from mila_compute.snapshot import convert
@@ -137,6 +138,32 @@ def serving() -> None:
                 requests[stream] = (out.logits.argmax(-1), out.past_key_values) if random.random() < 0.8 else None
 
 
+def segmentation() -> None:
+    def loss(model: torch.nn.Module) -> torch.Tensor:
+        height, width = random.randint(320, 640), random.randint(320, 640)
+        scores = model(torch.randn(16, 3, height, width))["out"]
+        return torch.nn.functional.cross_entropy(scores, torch.randint(21, (16, height, width)))
+
+    train(torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None), loss)
+
+
+def preferences() -> None:
+    """A policy that is trained, and its frozen reference on another stream."""
+    config = hf.PhiConfig(hidden_size=1024, intermediate_size=4096, num_hidden_layers=10, num_attention_heads=16)
+    reference, stream = hf.PhiForCausalLM(config).requires_grad_(False), torch.cuda.Stream()
+
+    def loss(policy: torch.nn.Module) -> torch.Tensor:
+        ids = tokens(8, random.randint(300, 900))
+
+        def likelihood(model: torch.nn.Module) -> torch.Tensor:
+            return torch.as_tensor(model(input_ids=ids).logits.log_softmax(-1).gather(-1, ids[..., None]).sum((1, 2)))
+
+        gain = -aside(stream, lambda: likelihood(reference)) + likelihood(policy)
+        return -torch.nn.functional.logsigmoid(gain[:4] - gain[4:]).mean()
+
+    train(hf.PhiForCausalLM(config), loss)
+
+
 JOBS: dict[str, Job] = {
     "bert": text(lambda: hf.BertForMaskedLM(hf.BertConfig()), 32, 512),
     "t5": text(lambda: hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0)), 16, 400),
@@ -153,6 +180,10 @@ JOBS: dict[str, Job] = {
     "two_towers": two_towers,
     "efficientnet": vision("efficientnet_b3", 96, [224, 256, 288]),
     "neox": text(lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**NEOX)), 12, 1024),
+    "bart": text(lambda: hf.BartForConditionalGeneration(hf.BartConfig()), 8, 600),
+    "bloom_generate": generate(lambda: hf.BloomForCausalLM(hf.BloomConfig(hidden_size=1024, n_layer=16)), 24, 800),
+    "segmentation": segmentation,
+    "preferences": preferences,
 }
 
 

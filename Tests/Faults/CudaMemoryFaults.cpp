@@ -139,7 +139,7 @@ void expectLevelling(const Allocator& allocator, Pool& pool, std::size_t allocat
 
 TEST_F(ExhaustionFaults, Scenario24_EverNewSizesLevelOff) {
     const Stream stream;
-    expectLevelling(TensorAllocator<char, Device>(Device(), stream), Device().pool(), 900'000, 256 * mebi);
+    expectLevelling(TensorAllocator<char, Device>(Device(), stream), Device().pool(), 1'800'000, 256 * mebi);
     expectLevelling(TensorAllocator<char, CudaManagedMemoryResource>(CudaManagedMemoryResource(), stream),
                     CudaManagedMemoryResource().pool(), 90'000, 16 * mebi);
 }

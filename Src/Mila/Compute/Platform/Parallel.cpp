@@ -3,6 +3,8 @@
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -10,6 +12,8 @@
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
+
+constexpr std::size_t mostThreads = 16; // More would only wait for memory.
 
 struct Job {
     void work(std::size_t index) noexcept {
@@ -24,8 +28,7 @@ struct Job {
 
     const std::function<void(std::size_t)>* worker;
     std::atomic<bool>* failed;
-    std::size_t wanted;
-    std::size_t joined = 1;
+    std::uint32_t vacant; ///< A bit for each index that no thread has taken.
     std::atomic<std::size_t> helping{0};
     std::exception_ptr failure = nullptr;
 };
@@ -38,17 +41,17 @@ public:
         {
             auto lock = enter();
             open_.push_back(&job);
-            vacancies_ += job.wanted - job.joined;
+            vacancies_ += static_cast<std::size_t>(std::popcount(job.vacant));
             recruit(std::move(lock));
         }
         job.work(0);
         {
             const auto lock = enter();
             std::erase(open_, &job);
-            vacancies_ -= job.wanted - job.joined;
+            vacancies_ -= static_cast<std::size_t>(std::popcount(job.vacant));
         }
         for (const auto until = Clock::now() + awake; job.helping != 0;) {
-            Clock::now() < until ? std::this_thread::yield() : std::this_thread::sleep_for(awake);
+            Clock::now() < until ? pause() : std::this_thread::sleep_for(awake);
         }
     }
 
@@ -57,10 +60,16 @@ private:
     static constexpr std::chrono::microseconds awake{100}; ///< About what waking a thread takes.
     static constexpr std::chrono::seconds asleep{1};
 
+    // A system call on every turn would be much of a small job's time.
+    static void pause() {
+        thread_local unsigned turns = 0;
+        ++turns % 64 != 0 ? System::spinOnce() : std::this_thread::yield();
+    }
+
     // Sleeping on the mutex would take longer than a small job.
     std::unique_lock<std::mutex> enter() {
         while (!mutex_.try_lock()) {
-            std::this_thread::yield();
+            pause();
         }
         return {mutex_, std::adopt_lock};
     }
@@ -83,23 +92,25 @@ private:
 
     void help() {
         System::leaveSignalsToOthers();
+        std::size_t index = 0;
         do {
-            for (auto until = Clock::now() + awake; Clock::now() < until; std::this_thread::yield()) {
-                if (vacancies_ != 0 && join()) {
+            for (auto until = Clock::now() + awake; Clock::now() < until; pause()) {
+                if (vacancies_ != 0 && join(index)) {
                     until = Clock::now() + awake;
                 }
             }
         } while (sleepUntilCalled());
     }
 
-    bool join() {
+    // A thread takes the index that it had last, if it can: that part of the memory may still be in its cache.
+    bool join(std::size_t& index) {
         std::unique_lock lock(mutex_, std::try_to_lock);
         if (!lock || open_.empty()) {
             return false;
         }
         Job& job = *open_.back();
-        const std::size_t index = job.joined++;
-        if (job.joined == job.wanted) {
+        index = (job.vacant >> index & 1U) != 0 ? index : static_cast<std::size_t>(std::bit_width(job.vacant)) - 1;
+        if ((job.vacant ^= 1U << index) == 0) {
             open_.pop_back();
         }
         ++job.helping;
@@ -127,7 +138,7 @@ private:
 
     alignas(64) std::atomic<std::size_t> vacancies_{0};
     alignas(64) std::atomic<std::size_t> ready_{0}; ///< Threads that look for a job, or are about to.
-    std::mutex mutex_; ///< Guards the rest, and each open job's `joined`.
+    std::mutex mutex_; ///< Guards the rest, and each open job's `vacant`.
     std::condition_variable alarm_;
     std::vector<Job*> open_;
     std::size_t sleeping_ = 0;
@@ -145,13 +156,12 @@ struct ProcessCrew {
 } // namespace
 
 std::size_t threadsFor(std::size_t bytes, std::size_t bytesPerThread) noexcept {
-    constexpr std::size_t mostThreads = 16; // More would only wait for memory.
     const std::size_t useful = std::min(bytes / bytesPerThread, mostThreads);
     return useful > 1 ? std::min(useful, System::processors()) : 1;
 }
 
 void runOnThreads(std::size_t count, std::atomic<bool>& failed, const std::function<void(std::size_t)>& worker) {
-    Job job{&worker, &failed, count};
+    Job job{&worker, &failed, (1U << std::clamp<std::size_t>(count, 1, mostThreads)) - 2};
     count > 1 ? processWide<ProcessCrew>().crew.run(job) : job.work(0);
     if (job.failure) {
         std::rethrow_exception(job.failure);
@@ -160,11 +170,23 @@ void runOnThreads(std::size_t count, std::atomic<bool>& failed, const std::funct
 
 void forEachOnThreads(std::size_t count, std::size_t threads,
                       const std::function<void(std::size_t, std::size_t)>& action) {
-    std::atomic<std::size_t> taken{0};
+    struct alignas(64) Share {
+        std::atomic<std::size_t> next;
+        std::size_t end = 0;
+    };
+    std::array<Share, mostThreads> shares;
+    threads = std::clamp<std::size_t>(threads, 1, mostThreads);
+    for (std::size_t thread = 0; thread < threads; ++thread) {
+        shares[thread].next.store(count * thread / threads, std::memory_order_relaxed);
+        shares[thread].end = count * (thread + 1) / threads;
+    }
     std::atomic<bool> failed{false};
     runOnThreads(threads, failed, [&](std::size_t thread) {
-        for (std::size_t index = 0; !failed && (index = taken++) < count;) {
-            action(index, thread);
+        for (std::size_t turn = 0; turn < threads; ++turn) { // Its own share, and then what is left of the others'.
+            auto& [next, end] = shares[(thread + turn) % threads];
+            for (std::size_t index = 0; !failed && next < end && (index = next++) < end;) {
+                action(index, thread);
+            }
         }
     });
 }

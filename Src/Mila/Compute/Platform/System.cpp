@@ -101,6 +101,12 @@ std::size_t processors() noexcept {
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<std::size_t>(CPU_COUNT(&allowed)) : 1;
 }
 
+void spinOnce() noexcept {
+#ifdef __SSE2__
+    _mm_pause();
+#endif
+}
+
 void leaveSignalsToOthers() noexcept {
     sigset_t signals;
     sigfillset(&signals);

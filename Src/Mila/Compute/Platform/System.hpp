@@ -32,6 +32,9 @@ void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noex
 /// How many threads of this process can run at once.
 std::size_t processors() noexcept;
 
+/// Tells the processor that this thread is in a loop that waits.
+void spinOnce() noexcept;
+
 /// Has the process's signals go to other threads than this one.
 void leaveSignalsToOthers() noexcept;
 

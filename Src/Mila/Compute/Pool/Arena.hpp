@@ -107,11 +107,11 @@ public:
         return taken;
     }
 
-    /// Takes out every hole; or, to keep the pockets, only those that are large or may merge with another arena's.
-    std::vector<Extent> surrenderAll(bool keepPockets) {
+    /// Takes out every hole of at least `size`, and any that may merge with another arena's.
+    std::vector<Extent> surrenderAll(std::size_t size = 0) {
         std::vector<Extent> taken;
         for (Block* hole : holes()) {
-            if (!keepPockets || hole->size >= smallBytes || ExtentHeap::atEdge(*hole)) {
+            if (hole->size >= size || ExtentHeap::atEdge(*hole)) {
                 taken.push_back(surrender(hole, *hole));
             }
         }
@@ -127,7 +127,7 @@ public:
     }
 
 private:
-    static constexpr std::size_t smallBytes = mebibyte;
+    static constexpr std::size_t smallBytes = mebibyte / 4;
     static constexpr std::size_t pocketBytes = 2 * mebibyte;
 
     // A small block that must cut into a large hole leaves a pocket before itself, which the next small

@@ -7,7 +7,7 @@ namespace Mila::Dnn::Compute::Detail {
 namespace {
 
 constexpr std::size_t pagesPerPool = 256;
-constexpr std::size_t pagesPerBlock = 16;
+constexpr std::size_t pagesPerBlock = 64;
 
 // Beyond this many ranges, as with hundreds of graphs, whole-device ranges would use up the address space.
 constexpr std::size_t roomyRanges = 64;
@@ -46,7 +46,7 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
         return growth;
     }
     const std::size_t largest =
-        std::max(stepFor(held() + growth, pagesPerPool, 8 * mebibyte), blockBytes / pagesPerBlock) + 1;
+        std::max(stepFor(held() + growth, pagesPerPool, 20 * mebibyte), blockBytes / pagesPerBlock) + 1;
     const std::size_t pages = (growth + largest - 1) / largest;
     return roundUp((growth + pages - 1) / pages, source_->shape().granularity);
 }

@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 // Shares of what the pool holds, as divisors.
 constexpr std::size_t negligibleShare = 1024;
 constexpr std::size_t deferredShare = 8;
-constexpr std::size_t growthShare = 384;
+constexpr std::size_t growthShare = 1024;
 constexpr std::size_t segmentShare = 64;
 
 constexpr auto idleDeviceAnswers = 200us;

@@ -9,6 +9,7 @@ using namespace Detail;
 using namespace std::chrono_literals;
 
 constexpr std::size_t leftToOtherThreads = 128 * mebibyte;
+constexpr std::size_t gatheredShare = 128; // Of the pool. A smaller hole serves its own lane better than a stitch.
 constexpr auto idleStreamAnswers = 50us;
 
 /// Whether another thread would only come to take this memory back: it has little, or is allocating now.
@@ -50,7 +51,7 @@ template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
 } // namespace
 
 // Stitches made from whatever a lane happens to hold would never be the same twice, and would leave
-// the pages that two lanes share unused. So streams that take turns hand all their free memory on.
+// the pages that two lanes share unused. So streams that take turns hand their large holes on.
 bool Pool::gather(Lane& lane) {
     if (streamsOverlap_ || lane.freeFence().timeline->replays()) {
         return false; // A lender might not get it back, and would grow anew.
@@ -64,7 +65,7 @@ bool Pool::gather(Lane& lane) {
             break;
         }
         lender.collect();
-        if (lend(lender, lane, [](Arena& arena) { return arena.surrenderAll(true); })) {
+        if (lend(lender, lane, [this](Arena& arena) { return arena.surrenderAll(pages_.held() / gatheredShare); })) {
             gathered = true;
             // With one growing end between them, their free memory merges as one lane's would.
             const auto ours = lane.growsInto.lock();

@@ -104,7 +104,7 @@ std::vector<Fence> Pool::recall(bool onlyReady) {
         {
             const Lane::Guard guard(lane.lock);
             fence = {lane.timeline, lane.lastFree};
-            holes = lane.arena.surrenderAll(false);
+            holes = lane.arena.surrenderAll();
         }
         const Lane::Guard guard(unordered_->lock);
         for (const Extent& hole : holes) {

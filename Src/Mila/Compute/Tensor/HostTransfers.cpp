@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <chrono>
 #include <cstring>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -30,13 +31,26 @@ void copyHere(const std::byte* from, std::byte* to, const CopyPlan& plan) {
     }
 }
 
+/// Waking a thread takes as long as copying half a mebibyte. In a run of copies they are awake, and less is worth
+/// sharing.
+std::size_t threadsToShare(const CopyPlan& plan) {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::size_t leastShare = 128 << 10;
+    constexpr std::size_t shortestRun = 16; // A shorter one takes as long.
+    const std::size_t effort = plan.bytes() / plan.runBytes * std::max(plan.runBytes, shortestRun);
+    if (effort < 2 * leastShare) {
+        return 1;
+    }
+    thread_local Clock::time_point last;
+    const auto now = Clock::now();
+    return threadsFor(effort,
+                      now - std::exchange(last, now) < std::chrono::microseconds(250) ? leastShare : mebibyte / 2);
+}
+
 /// Calls `action(from, to, part)`, with offsets, on as many threads as pay. No part splits an element.
 template <class Action> void inParts(const CopyPlan& plan, std::size_t elementBytes, const Action& action) {
-    constexpr std::size_t bytesPerThread = 128 << 10;
-    constexpr std::size_t shortestRun = 16; // A shorter one takes as long.
     constexpr std::size_t partsPerThread = 4; // So that the others make up for one that is late.
-    const std::size_t effort = plan.bytes() / plan.runBytes * std::max(plan.runBytes, shortestRun);
-    const std::size_t threads = threadsFor(effort, bytesPerThread);
+    const std::size_t threads = threadsToShare(plan);
     if (threads == 1) {
         return action(0, 0, plan);
     }
