@@ -55,7 +55,7 @@ if(MilaCompute_HAS_CUDA)
   target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock ${dlpack})
 
   # For a ThreadSanitizer build, which needs only this.
-  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp)
+  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp)
   target_link_libraries(stress-simulated PRIVATE SimulatedCuda GTest::gmock_main)
 
   function(mila_compute_add_cuda_tests kind)

@@ -11,6 +11,7 @@ dependencies:
   - cuda-cudart-dev
   - cuda-cudart-static
   - cuda-driver-dev
+  - libcurand-dev # Clang's CUDA headers include it.
   - fmt=12.1
   - nlohmann_json=3
   - cli11=2

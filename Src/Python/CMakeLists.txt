@@ -17,9 +17,8 @@ target_link_libraries(mila_compute_native PRIVATE MilaTorch)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(_cupy_blocks MODULE CupyBlocks.cpp)
-target_compile_definitions(_cupy_blocks PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(_cupy_blocks PRIVATE Python::Module)
-set_target_properties(_cupy_blocks PROPERTIES PREFIX "" SUFFIX .abi3.so)
+set_target_properties(_cupy_blocks PROPERTIES PREFIX "")
 
 foreach(target mila_compute_native _cupy_blocks)
   target_link_libraries(${target} PRIVATE Mila::Compute)

@@ -1,7 +1,14 @@
 // CuPy's allocator. It runs for every array, and ctypes alone would take longer than CuPy's whole call.
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED
+#define Py_LIMITED_API 0x030A0000
+#endif
 #include <Python.h>
 
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+
+#include <cxxabi.h>
+#include <unistd.h>
 
 using namespace Mila::Dnn::Compute;
 
@@ -18,18 +25,36 @@ template <class... Objects> Object call(PyObject* function, const Objects&... ar
     return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
 }
 
+/// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.
+class Unlocked {
+public:
+    Unlocked() = default;
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+
+    ~Unlocked() {
+        try {
+            PyEval_RestoreThread(state_);
+        } catch (const abi::__forced_unwind&) { // Python is exiting and ends this thread, which must not unwind.
+            for (;;) {
+                pause();
+            }
+        }
+    }
+
+private:
+    PyThreadState* state_ = PyEval_SaveThread();
+};
+
 /// CuPy holds it for as long as an array uses the memory, and it holds the stream for the free.
 struct ArrayMemory {
     ArrayMemory(Object current, CUstream_st* raw) : stream(std::move(current)), handle(raw) {}
     ArrayMemory(const ArrayMemory&) = delete;
     ArrayMemory& operator=(const ArrayMemory&) = delete;
-    ~ArrayMemory() { resource.deallocateAsync(pointer, unknownSize, handle); }
 
-    // It may wait for the device, and the device for a callback in Python.
-    void allocate(std::size_t bytes) {
-        const std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> unlocked(PyEval_SaveThread(),
-                                                                                       PyEval_RestoreThread);
-        pointer = resource.allocateAsync(bytes, handle);
+    ~ArrayMemory() {
+        const Unlocked unlocked;
+        resource.deallocateAsync(pointer, unknownSize, handle);
     }
 
     Object stream;
@@ -51,7 +76,8 @@ Object allocateFor(PyObject* hooks, const Object& size) {
     }
     auto fresh = std::make_unique<ArrayMemory>(std::move(stream), static_cast<CUstream_st*>(handle));
     try {
-        fresh->allocate(bytes);
+        const Unlocked unlocked;
+        fresh->pointer = fresh->resource.allocateAsync(bytes, fresh->handle);
     } catch (const OutOfMemory& error) {
         return call(hook(refuse), size, owned(PyLong_FromSize_t(error.figures().liveBytes)));
     }

@@ -32,6 +32,21 @@ TEST(Parallel, EachIndexIsDoneOnceThoughSeveralThreadsAsk) {
     ask(3);
 }
 
+TEST(Parallel, ManyCallersShareOneSetOfHelpers) {
+    std::mutex mutex;
+    std::set<std::thread::id> helpers;
+    const auto work = [&](std::size_t /*index*/, std::size_t thread) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        const std::scoped_lock lock(mutex);
+        helpers.insert(thread != 0 ? std::this_thread::get_id() : std::thread::id());
+    };
+    std::vector<std::jthread> callers;
+    std::generate_n(std::back_inserter(callers), 16,
+                    [&] { return std::jthread([&] { forEachOnThreads(64, 16, work); }); });
+    callers.clear();
+    EXPECT_LE(helpers.size(), std::max<std::size_t>(Detail::System::processors(), 16));
+}
+
 TEST(Parallel, AHelpersFailureReachesTheCaller) {
     std::latch both(2);
     std::atomic<bool> failed{false};

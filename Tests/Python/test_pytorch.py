@@ -179,6 +179,15 @@ def test_a_cupy_array_outlives_its_stream_and_its_thread(cupy):
         cupy.cuda.alloc(-1)
 
 
+def test_python_exits_while_a_daemon_thread_makes_cupy_arrays(cupy):
+    script = (
+        "import threading, time, cupy, mila_compute; mila_compute.use_in_cupy(); kept = cupy.empty(9); "
+        "threading.Thread(target=lambda: all(cupy.empty(9).size for _ in iter(int, 1)), daemon=True).start(); "
+        "time.sleep(0.2)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
 def test_a_cupy_graph_keeps_its_memory(cupy):
     mila_compute.use_in_cupy()
     with cupy.cuda.Stream(non_blocking=True) as stream:

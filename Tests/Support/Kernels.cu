@@ -7,7 +7,7 @@
 namespace Gpu {
 namespace {
 
-enum GateState { closed, opened, gaveUp };
+enum GateState : std::uint8_t { closed, opened, gaveUp };
 
 __device__ unsigned long long wrong = 0;
 

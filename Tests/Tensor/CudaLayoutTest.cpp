@@ -1,6 +1,9 @@
 #include <Support/Cuda.hpp>
 #include <Tensor/LayoutSuite.hpp>
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier): what code that does not link the library calls.
+extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
+
 namespace {
 
 using Cpu = CpuMemoryResource;
@@ -49,7 +52,20 @@ TEST_F(CudaLayouts, ALargePageableCopyGoesInParts) {
     EXPECT_TRUE(contents<int>(buffer, stream) == wanted && values == counting(rows * width));
 }
 
-TEST_F(CudaLayouts, APageableCopyNeedsNoPinnedMemory) {
+TEST_F(CudaLayouts, APageableCopyNeitherNeedsNorWaitsForPinnedMemory) {
+    const Stream busy;
+    void* block = Pinned().allocateAsync(2 * mebi, busy);
+    Pinned().setLimit(Pinned().statistics().heldBytes);
+    Gpu::Gate gate(busy.get());
+    Pinned().deallocateAsync(block, 2 * mebi, busy);
+    const Stream stream;
+    auto values = counting(6);
+    TensorBuffer<int, Device, 2> buffer({3, 2}, {}, stream);
+    copy(TensorView<int, Cpu, 2>(values.data(), {2, 3}).transposed(), buffer, stream);
+    EXPECT_THAT(contents<int>(buffer, stream), testing::ElementsAre(0, 3, 1, 4, 2, 5));
+    EXPECT_TRUE(gate.open());
+
+    Pinned().trim();
     Pinned().setLimit(0);
     expectLayouts<Cpu, Device, 2>(Stream(), 3, 5);
     expectLayouts<Device, Cpu, 2>(Stream(), 3, 5);
@@ -90,6 +106,19 @@ TEST_F(CudaLayoutsInAFreshProcess, TheFirstTransposeWaitsForNoKernel) {
         Gpu::Gate gate(stream.get());
         square.transpose(stream);
         EXPECT_TRUE(gate.open());
+        EXPECT_TRUE(square.transposed(stream));
+    });
+}
+
+TEST_F(SimulatedLayouts, TheFirstLeavesAnUnseenCaptureOfItsStreamSound) {
+    inFreshProcess([] {
+        const RawStream stream;
+        Square square(stream);
+        const auto unowned = [](auto& buffer) { return TensorView<int, Device, 2>(buffer.data(), buffer.shape()); };
+        const Graph graph(
+            stream.get(), [&] { copy(unowned(square.from).transposed(), unowned(square.to), stream); },
+            cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture);
+        graph.launch(stream.get());
         EXPECT_TRUE(square.transposed(stream));
     });
 }

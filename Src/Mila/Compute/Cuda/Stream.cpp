@@ -38,16 +38,19 @@ void Detail::awaitAllWork() noexcept {
 }
 
 void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int device) {
-    const bool byDefault = isDefaultStream(first.get());
-    const int firstDevice = first.timeline() != nullptr ? deviceOfStream(first)
-                            : byDefault                 ? device
-                                                        : Context::of(first.get()).device;
-    if (first.get() == second.get() && (!byDefault || firstDevice == device)) {
+    const auto deviceFor = [device](const StreamRef& stream) {
+        return stream.timeline() != nullptr ? deviceOfStream(stream) : device;
+    };
+    const bool firstIsKnown = first.timeline() != nullptr || isDefaultStream(first.get());
+    const int firstDevice = firstIsKnown ? deviceFor(first) : Context::of(first.get()).device;
+    const int secondDevice = deviceFor(second);
+    if (first.get() == second.get() && (firstDevice == secondDevice || !isDefaultStream(first.get()))) {
         return;
     }
     Event queued(firstDevice);
     queued.record(first);
-    check(ContextScope(Context::primary(device))->StreamWaitEvent(second.get(), queued.get(), 0), "cuStreamWaitEvent");
+    check(ContextScope(Context::primary(secondDevice))->StreamWaitEvent(second.get(), queued.get(), 0),
+          "cuStreamWaitEvent");
 }
 
 int Detail::deviceOfStream(const StreamRef& stream) {

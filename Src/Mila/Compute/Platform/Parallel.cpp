@@ -51,7 +51,11 @@ public:
             vacancies_ -= static_cast<std::size_t>(std::popcount(job.vacant));
         }
         for (const auto until = Clock::now() + awake; job.helping != 0;) {
-            Clock::now() < until ? pause() : std::this_thread::sleep_for(awake);
+            if (Clock::now() < until) {
+                pause();
+            } else {
+                std::this_thread::sleep_for(awake);
+            }
         }
     }
 
@@ -63,7 +67,10 @@ private:
     // A system call on every turn would be much of a small job's time.
     static void pause() {
         thread_local unsigned turns = 0;
-        ++turns % 64 != 0 ? System::spinOnce() : std::this_thread::yield();
+        System::spinOnce();
+        if (++turns % 64 == 0) {
+            std::this_thread::yield();
+        }
     }
 
     // Sleeping on the mutex would take longer than a small job.
@@ -76,16 +83,23 @@ private:
 
     // Each thread calls two more, so that none spends long on it.
     void recruit(std::unique_lock<std::mutex> lock) noexcept {
-        const std::size_t called = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready_.load()), 2);
-        const std::size_t woken = std::min(called, sleeping_ - calls_);
-        ready_ += called;
+        const std::size_t wanted = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready_.load()), 2);
+        const std::size_t woken = std::min(wanted, sleeping_ - calls_);
+        const std::size_t started = std::min(wanted - woken, mostHelpers_ - threads_);
+        ready_ += woken + started;
         calls_ += woken;
+        threads_ += started;
         lock.unlock();
-        for (std::size_t i = 0; i < called; ++i) {
+        for (std::size_t i = 0; i < woken; ++i) {
+            alarm_.notify_one();
+        }
+        for (std::size_t i = 0; i < started; ++i) {
             try {
-                i < woken ? alarm_.notify_one() : std::thread(&Crew::help, this).detach();
+                std::thread(&Crew::help, this).detach();
             } catch (const std::exception&) { // The job's own thread does the work.
+                const auto relocked = enter();
                 --ready_;
+                --threads_;
             }
         }
     }
@@ -110,7 +124,8 @@ private:
         }
         Job& job = *open_.back();
         index = (job.vacant >> index & 1U) != 0 ? index : static_cast<std::size_t>(std::bit_width(job.vacant)) - 1;
-        if ((job.vacant ^= 1U << index) == 0) {
+        job.vacant ^= 1U << index;
+        if (job.vacant == 0) {
             open_.pop_back();
         }
         ++job.helping;
@@ -132,7 +147,7 @@ private:
         ++sleeping_;
         const bool called = alarm_.wait_for(lock, asleep, [this] { return calls_ != 0; });
         --sleeping_;
-        calls_ -= called ? 1 : 0;
+        --(called ? calls_ : threads_);
         return called;
     }
 
@@ -141,6 +156,8 @@ private:
     std::mutex mutex_; ///< Guards the rest, and each open job's `vacant`.
     std::condition_variable alarm_;
     std::vector<Job*> open_;
+    std::size_t mostHelpers_ = std::max(System::processors(), mostThreads) - 1;
+    std::size_t threads_ = 0;
     std::size_t sleeping_ = 0;
     std::size_t calls_ = 0; ///< So many of the sleeping have been called.
 };
@@ -153,6 +170,9 @@ struct ProcessCrew {
     Crew crew;
 };
 
+// Before any thread can fork while another is half-way through making it.
+[[gnu::constructor]] void makeCrew() { processWide<ProcessCrew>(); }
+
 } // namespace
 
 std::size_t threadsFor(std::size_t bytes, std::size_t bytesPerThread) noexcept {
@@ -162,7 +182,11 @@ std::size_t threadsFor(std::size_t bytes, std::size_t bytesPerThread) noexcept {
 
 void runOnThreads(std::size_t count, std::atomic<bool>& failed, const std::function<void(std::size_t)>& worker) {
     Job job{&worker, &failed, (1U << std::clamp<std::size_t>(count, 1, mostThreads)) - 2};
-    count > 1 ? processWide<ProcessCrew>().crew.run(job) : job.work(0);
+    if (count > 1) {
+        processWide<ProcessCrew>().crew.run(job);
+    } else {
+        job.work(0);
+    }
     if (job.failure) {
         std::rethrow_exception(job.failure);
     }
@@ -184,8 +208,10 @@ void forEachOnThreads(std::size_t count, std::size_t threads,
     runOnThreads(threads, failed, [&](std::size_t thread) {
         for (std::size_t turn = 0; turn < threads; ++turn) { // Its own share, and then what is left of the others'.
             auto& [next, end] = shares[(thread + turn) % threads];
-            for (std::size_t index = 0; !failed && next < end && (index = next++) < end;) {
-                action(index, thread);
+            while (!failed && next < end) {
+                if (const std::size_t index = next++; index < end) {
+                    action(index, thread);
+                }
             }
         }
     });

@@ -11,7 +11,8 @@ using Clock = std::chrono::steady_clock;
 /// Short waits for fences. A device that stays busy is waited for only a tenth of the time.
 class Patience {
 public:
-    /// Whether none of the fences is pending after `limit`.
+    /// Whether none of the fences is pending after `limit`. Waiting cannot help one that is blocked, so that counts
+    /// too.
     bool await(std::span<const Fence> fences, Clock::duration limit) {
         if (!anyPending(fences)) {
             return true;

@@ -7,9 +7,12 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
+using namespace std::chrono_literals;
 using Work = CopyKernelWork;
 
-static_assert(sizeof(Work) == 304 && offsetof(Work, axes) == 40 && sizeof(Work::Axis) == 32);
+static_assert(sizeof(Work) == 304 && offsetof(Work, from) == 16 && offsetof(Work, wordBytes) == 32 &&
+              offsetof(Work, axes) == 40);
+static_assert(sizeof(Work::Axis) == 32 && offsetof(Work::Axis, toStep) == 16 && offsetof(Work::Axis, tiles) == 24);
 constexpr const char* kernelText = R"(
 .version 7.0
 .target sm_52
@@ -82,28 +85,41 @@ class CopyKernels {
 public:
     static constexpr const char* processName = "CopyKernels";
 
-    // Loading may wait for every running kernel, and one of those may be waiting for this thread.
-    CUfunction in(const Context& context) {
+    CUfunction in(const Context& context, CUstream stream) {
         if (const std::scoped_lock lock(mutex_); loaded_.contains(&context)) {
             return loaded_[&context];
         }
-        AllWork& all = AllWork::instance();
         const std::unique_lock alone(loading_, std::try_to_lock);
-        if (!alone || !patience_.passes({all.shared_from_this(), all.now()}, std::chrono::milliseconds(20))) {
+        if (!alone || capturing(stream) || !fallsIdle()) {
             return nullptr;
         }
-        CUmodule module = nullptr;
+        CUmodule module = nullptr; // The context owns it.
         CUfunction function = nullptr;
-        if (driver().ModuleLoadData(&module, kernelText) == CUDA_SUCCESS) { // It lives as long as the context.
-            check(driver().ModuleGetFunction(&function, module, "milaCopy"), "cuModuleGetFunction");
+        CUresult result = driver().ModuleLoadData(&module, kernelText);
+        if (result == CUDA_SUCCESS) {
+            result = driver().ModuleGetFunction(&function, module, "milaCopy");
         }
-        const std::scoped_lock lock(mutex_);
-        return loaded_[&context] = function;
+        if (const std::scoped_lock lock(mutex_); result != CUDA_ERROR_OUT_OF_MEMORY) { // Which may pass.
+            loaded_[&context] = function;
+        }
+        return function;
     }
 
 private:
-    std::mutex loading_;
+    // Loading may wait for every running kernel, and one of those may be waiting for this thread. So this waits
+    // first, and gives up. It tries longer each time, until it takes the device for one that is never idle.
+    bool fallsIdle() {
+        constexpr std::array<Clock::duration, 4> limits{20ms, 80ms, 320ms, 200us};
+        AllWork& all = AllWork::instance();
+        const auto until = Clock::now() + limits[waits_];
+        const bool idle = patience_.passes({all.shared_from_this(), all.now()}, limits[waits_]);
+        waits_ = idle ? 0 : std::min(waits_ + (Clock::now() >= until ? 1 : 0), limits.size() - 1);
+        return idle;
+    }
+
+    std::mutex loading_; ///< Guards the next two.
     Patience patience_;
+    std::size_t waits_ = 0;
     std::mutex mutex_;
     std::map<const Context*, CUfunction> loaded_;
 };
@@ -170,7 +186,7 @@ bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, c
         (copies && !inReach(*context, from))) {
         return false;
     }
-    CUfunction kernel = processWide<CopyKernels>().in(*context);
+    CUfunction kernel = processWide<CopyKernels>().in(*context, queue.get());
     if (void* argument = &work; kernel != nullptr) {
         check(queue->LaunchKernel(kernel, static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0, queue.get(), &argument,
                                   nullptr),

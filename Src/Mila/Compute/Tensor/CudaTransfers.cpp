@@ -85,7 +85,7 @@ void copyByDriver(const CudaQueue& queue, Bytes from, Bytes to, CopyPlan plan) {
 void queueCopy(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan) {
     const bool longRowsOverLink = plan.axes.size() == 1 && plan.runBytes >= leastRowBytes &&
                                   plan.axes[0].fromStep >= plan.runBytes &&
-                                  std::min(from.place, to.place) == Place::pinned;
+                                  (from.place == Place::pinned || to.place == Place::pinned);
     if (plan.axes.empty() || longRowsOverLink || !copyByKernel(queue, from, to, plan)) {
         copyByDriver(queue, from, to, plan);
     }
@@ -95,6 +95,10 @@ void queueCopy(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& pla
 bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
     const CudaPinnedMemoryResource pinned(deviceOfStream(stream));
     const StreamRef ordered = stream.usable() ? stream : queue.get();
+    if (const auto limit = pinned.pool().limit();
+        limit && pinned.pool().heldBytes() + roundUp(plan.bytes(), System::hugePageBytes) > *limit) {
+        return false; // At its limit the pool would wait for other streams.
+    }
     Bytes relay{nullptr, Place::pinned, true};
     try {
         relay.start = static_cast<std::byte*>(pinned.allocateAsync(plan.bytes(), ordered));

@@ -14,7 +14,7 @@ constexpr std::size_t sliceBytes = mebibyte / 2; // What a thread copies at a ti
 constexpr std::size_t ringSlices = 128; // A millisecond on the link, so that a thread may be late.
 constexpr std::size_t longestRun = 16; // Of slices in one transfer, each of which idles the link for microseconds.
 constexpr std::size_t runsInFlight = 3;
-constexpr std::size_t mostThreads = 12; // They fill the link.
+constexpr std::size_t threadsForLink = 12;
 
 /// What a transfer needs of the driver. It is kept, because making a stream is slow.
 struct Channel {
@@ -70,7 +70,7 @@ public:
         ScopeExit drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
         feedLink();
         std::size_t reported = 0;
-        runOnThreads(std::min(threadsFor(bytes_), mostThreads), failed_, [&](std::size_t thread) {
+        runOnThreads(std::min(threadsFor(bytes_), threadsForLink), failed_, [&](std::size_t thread) {
             const ContextScope inThread(*channel_->context);
             // The first thread stays to the end. The others go when the link alone has work left.
             while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {

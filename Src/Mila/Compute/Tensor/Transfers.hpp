@@ -13,6 +13,7 @@ using Progress = std::function<void(std::size_t done, std::size_t total)>;
 /// The moves of bytes that `copy`, `fill` and `load` choose among.
 namespace Detail {
 
+/// Of two that CUDA can copy between, the later one tells the device.
 enum class Place : std::uint8_t {
     pageable, ///< The host's, and unknown to CUDA.
     pinned,
