@@ -10,6 +10,8 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
+#include <map>
+
 using namespace Mila::Dnn::Compute;
 
 namespace {
@@ -46,9 +48,21 @@ private:
     PyThreadState* state_ = PyEval_SaveThread();
 };
 
+/// The default stream is never destroyed or captured, so it can take the fast path. Python's lock guards this.
+StreamRef refOf(CUstream_st* handle, int device) {
+    static auto* const adopted = new std::map<int, Stream>;
+    if (handle != nullptr) {
+        return handle;
+    }
+    if (!adopted->contains(device)) {
+        adopted->emplace(device, Stream::adopt(handle, device));
+    }
+    return adopted->at(device);
+}
+
 /// CuPy holds it for as long as an array uses the memory, and it holds the stream for the free.
 struct ArrayMemory {
-    ArrayMemory(Object current, CUstream_st* raw) : stream(std::move(current)), handle(raw) {}
+    ArrayMemory(Object current, CUstream_st* raw) : stream(std::move(current)), handle(refOf(raw, resource.device())) {}
     ArrayMemory(const ArrayMemory&) = delete;
     ArrayMemory& operator=(const ArrayMemory&) = delete;
 
@@ -58,8 +72,8 @@ struct ArrayMemory {
     }
 
     Object stream;
-    CUstream_st* handle;
     CudaDeviceMemoryResource resource;
+    StreamRef handle;
     void* pointer = nullptr;
 };
 

@@ -37,11 +37,12 @@ void benchScratch(std::size_t count, RmmPool& pool, const Stream& stream) {
 }
 
 void benchContainer(std::size_t bytes, RmmPool& pool, const Stream& stream) {
-    const auto onCurrent = [&] { keep(rmm::device_buffer(bytes, stream.get())); };
+    const auto on = [&](rmm::device_async_resource_ref resource) {
+        return [&, resource] { keep(rmm::device_buffer(bytes, stream.get(), resource)); };
+    };
     useInRmm(0);
-    race("rmm::device_buffer", Mila::Tool::bytesAsText(bytes), 1000, nothing, pair{"Mila", onCurrent});
-    rmm::mr::set_current_device_resource(pool);
-    race("rmm::device_buffer", Mila::Tool::bytesAsText(bytes), 1000, nothing, pair{"RMM pool", onCurrent});
+    race("rmm::device_buffer", Mila::Tool::bytesAsText(bytes), 1000, nothing,
+         pair{"Mila", on(rmm::mr::get_current_device_resource_ref())}, pair{"RMM pool", on(pool)});
     rmm::mr::reset_current_device_resource();
 }
 

@@ -1,5 +1,6 @@
 """Times CuPy's arrays on its own pool, and on ours."""
 
+import itertools
 import json
 import statistics
 import timeit
@@ -23,13 +24,15 @@ def main() -> None:
         "256 arrays of mixed sizes": lambda: [cupy.empty(size, cupy.uint8) for size in sizes],
         "a small sum": partial(cupy.add, small, small),
     }
-    for row, action in actions.items():
+    streams = {"": cupy.cuda.Stream.null, ", on another stream": cupy.cuda.Stream(non_blocking=True)}
+    for (where, stream), (row, action) in itertools.product(streams.items(), actions.items()):
+        stream.use()
         seconds = defaultdict(list)
         for name, allocator in list(allocators.items()) * 15:
             cupy.cuda.set_allocator(allocator)
             seconds[name].append(timeit.timeit(action, number=200) / 200)
         for name, each in seconds.items():
-            print(json.dumps(["CuPy, us", row, name, 1e6 * statistics.median(each)]))
+            print(json.dumps(["CuPy, us", row + where, name, 1e6 * statistics.median(each)]))
 
 
 if __name__ == "__main__":
