@@ -7,8 +7,8 @@ using Cpu = CpuMemoryResource;
 TEST(Layouts, OnOneThread) { expectLayoutsOfAllWords<Cpu, Cpu>({}, 30, 7); }
 
 TEST(Layouts, OnSeveralThreads) {
-    expectLayouts<Cpu, Cpu, 1>({}, 4, 20, 12);
-    expectLayouts<Cpu, Cpu, 12>({}, 6, 16, 13);
+    expectLayouts<Cpu, Cpu, 1>({}, 4, 26, 20);
+    expectLayouts<Cpu, Cpu, 12>({}, 6, 20, 18);
 }
 
 TEST(Layouts, ALongRunOfOddElementsIsFilledWhole) {
