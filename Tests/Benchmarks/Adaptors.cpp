@@ -37,7 +37,7 @@ void benchScratch(std::size_t count, RmmPool& pool, const Stream& stream) {
 }
 
 void benchContainer(std::size_t bytes, RmmPool& pool, const Stream& stream) {
-    const auto on = [&](rmm::device_async_resource_ref resource) {
+    const auto on = [&](const rmm::device_async_resource_ref& resource) {
         return [&, resource] { keep(rmm::device_buffer(bytes, stream.get(), resource)); };
     };
     useInRmm(0);
