@@ -5,12 +5,6 @@
 #include <future>
 #include <list>
 
-// As code that is not linked with the library calls them.
-// NOLINTBEGIN(bugprone-reserved-identifier)
-extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
-extern "C" std::remove_pointer_t<Graph::Instantiate> __real_cudaGraphInstantiate;
-// NOLINTEND(bugprone-reserved-identifier)
-
 namespace {
 
 using GraphFaults = GpuTest;

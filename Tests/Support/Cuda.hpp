@@ -140,6 +140,12 @@ private:
     cudaGraphExec_t executable_ = nullptr;
 };
 
+// As code that is not linked with the library calls them.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
+extern "C" std::remove_pointer_t<Graph::Instantiate> __real_cudaGraphInstantiate;
+// NOLINTEND(bugprone-reserved-identifier)
+
 /// A block that a kernel has written, and that another will check once the gate opens.
 struct BusyBlock {
     static constexpr std::size_t bytes = 4 * mebi;

@@ -1,9 +1,6 @@
 #include <Support/Cuda.hpp>
 #include <Tensor/LayoutSuite.hpp>
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): what code that does not link the library calls.
-extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
-
 namespace {
 
 using Cpu = CpuMemoryResource;

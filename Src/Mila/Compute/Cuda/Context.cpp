@@ -38,16 +38,21 @@ const Context& Context::primary(int device) {
     return *latest;
 }
 
-const Context& Context::of(CUstream stream) {
+const Context* Context::find(CUstream stream) {
     CUcontext handle = nullptr;
     check(driver().StreamGetCtx(stream, &handle), "cuStreamGetCtx");
     CUdevice device = 0;
     check(ContextScope(handle)->CtxGetDevice(&device), "cuCtxGetDevice");
-    if (!active(device) || primary(device).handle != handle) {
+    return active(device) && primary(device).handle == handle ? &primary(device) : nullptr;
+}
+
+const Context& Context::of(CUstream stream) {
+    const Context* context = find(stream);
+    if (context == nullptr) {
         throw std::invalid_argument(
             "this stream belongs to a context other than its device's primary one, which the CUDA runtime uses");
     }
-    return primary(device);
+    return *context;
 }
 
 bool Context::active(int device) {

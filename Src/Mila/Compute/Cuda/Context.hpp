@@ -9,7 +9,10 @@ struct Context {
     /// The device's living context, which is made if there is none.
     static const Context& primary(int device);
 
-    /// The context of a stream that is not a default one. Throws unless it is a primary context.
+    /// The context of a stream; of a default one, the current context. Null unless it is a primary context.
+    static const Context* find(CUstream stream);
+
+    /// The same, but it throws in place of null.
     static const Context& of(CUstream stream);
 
     static bool active(int device);

@@ -37,12 +37,8 @@ public:
         if (timeline_ != nullptr) {
             return &timeline_->context();
         }
-        CUcontext own = nullptr;
-        check(scope_->StreamGetCtx(handle_, &own), "cuStreamGetCtx");
-        const int device = currentDevice();
-        return Context::active(device) && Context::primary(device).handle == own && own == Context::current()
-                   ? &Context::primary(device)
-                   : nullptr;
+        const Context* own = Context::find(handle_);
+        return own != nullptr && own->handle == Context::current() ? own : nullptr;
     }
 
 private:

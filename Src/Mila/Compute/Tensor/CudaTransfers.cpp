@@ -11,7 +11,7 @@ namespace {
 
 using Axis = CopyPlan::Axis;
 
-// Below this, starting threads costs more than they gain over the driver's own staging.
+// Below this, calling threads costs more than they gain over the driver's own staging.
 constexpr std::size_t leastStagedBytes = 12 * mebibyte;
 constexpr std::size_t largestPitch = std::numeric_limits<int>::max();
 constexpr std::size_t leastRowBytes = 512; // Of rows that the copy engines take over the link at full speed.
