@@ -1,5 +1,5 @@
 // Scratch, and the pool under RMM's containers and cuBLAS, beside RMM's own pool.
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Race.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Mila/Compute/Interop/Cublas.hpp>
 #include <Mila/Compute/Interop/Rmm.hpp>
@@ -40,10 +40,8 @@ void benchContainer(std::size_t bytes, RmmPool& pool, const Stream& stream) {
     const auto on = [&](const rmm::device_async_resource_ref& resource) {
         return [&, resource] { keep(rmm::device_buffer(bytes, stream.get(), resource)); };
     };
-    useInRmm(0);
     race("rmm::device_buffer", Mila::Tool::bytesAsText(bytes), 1000, nothing,
          pair{"Mila", on(rmm::mr::get_current_device_resource_ref())}, pair{"RMM pool", on(pool)});
-    rmm::mr::reset_current_device_resource();
 }
 
 void benchWorkspace(int side, RmmPool& pool, const Stream& stream) {
@@ -77,12 +75,19 @@ void benchWorkspace(int side, RmmPool& pool, const Stream& stream) {
 } // namespace
 
 int main() {
-    const Stream stream;
+    const std::array<Stream, 1 + 8 + 16> streams; // One for each thread. They outlive RMM's pool.
+    std::atomic<std::size_t> taken{0};
     RmmPool pool(rmm::mr::cuda_memory_resource(), 0);
-    benchScratch(4, pool, stream);
-    benchScratch(256, pool, stream);
-    benchContainer(4 << 10, pool, stream);
-    benchContainer(1 << 30, pool, stream);
-    benchWorkspace(64, pool, stream);
-    benchWorkspace(2048, pool, stream);
+    useInRmm(0);
+    onTeams([&](int /*threads*/) {
+        require(cudaSetDevice(0));
+        const Stream& stream = streams.at(taken++);
+        benchScratch(4, pool, stream);
+        benchScratch(256, pool, stream);
+        benchContainer(4 << 10, pool, stream);
+        benchContainer(1 << 30, pool, stream);
+        benchWorkspace(64, pool, stream);
+        benchWorkspace(2048, pool, stream);
+    });
+    rmm::mr::reset_current_device_resource();
 }

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <map>
 #include <stdexcept>
 #include <vector>
 
@@ -39,31 +38,6 @@ template <class Action> double secondsEach(std::size_t batch, const Action& acti
     });
     return median({batches.begin() + 1, batches.end()}) / static_cast<double>(batch);
 }
-
-/// Reports the microseconds that each contender's call takes. A contender is a name and a call, and they take turns.
-/// `settle` ends each batch, within its time.
-template <class Settle, class... Contenders>
-void race(std::string_view table, std::string_view row, std::size_t batch, const Settle& settle,
-          const Contenders&... contenders) {
-    std::map<std::string_view, std::vector<double>> seconds;
-    const auto turn = [&](const auto& contender) {
-        seconds[contender.first].push_back(secondsEach(1, [&] {
-            for (std::size_t i = 0; i < batch; ++i) {
-                contender.second();
-            }
-            settle();
-        }));
-    };
-    const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(100) * sizeof...(contenders);
-    do {
-        (turn(contenders), ...);
-    } while (std::chrono::steady_clock::now() < until);
-    for (const auto& [name, each] : seconds) {
-        report(fmt::format("{}, us", table), row, name, 1e6 * median(each) / static_cast<double>(batch));
-    }
-}
-
-inline void nothing() {}
 
 /// Keeps the compiler from dropping a result.
 template <class T> void keep(const T& value) { asm volatile("" : : "r"(&value) : "memory"); }

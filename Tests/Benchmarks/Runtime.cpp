@@ -1,5 +1,5 @@
 // The calls that stand for one of the CUDA runtime's.
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Race.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Tool/Summary.hpp>
 
@@ -67,9 +67,11 @@ void benchHandles(const Stream& stream) {
 } // namespace
 
 int main() {
-    require(cudaSetDevice(0));
-    const Stream stream;
-    benchHandles(stream);
-    benchManaged(64 << 10, stream);
-    benchManaged(256 << 20, stream);
+    onTeams([](int threads) {
+        require(cudaSetDevice(0));
+        const Stream stream;
+        benchHandles(stream);
+        benchManaged(64 << 10, stream);
+        benchManaged((256 << 20) / threads, stream);
+    });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Race.hpp>
 
 #include <thrust/device_vector.h>
 #include <thrust/sort.h>

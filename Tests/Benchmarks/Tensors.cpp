@@ -1,5 +1,5 @@
 // Strided copies, fills, DLPack and statistics, beside PyTorch's from C++.
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Race.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Mila/Compute/Interop/DLPack.hpp>
 
@@ -98,14 +98,12 @@ void benchDLPack(const Stream& stream) {
               [&] { keep(at::fromDLPackVersioned(at::toDLPackVersioned(tensor))), require(cudaDeviceSynchronize()); }});
 }
 
-} // namespace
-
-int main() {
-    require(dlopen("libtorch_cuda.so", RTLD_NOW) == nullptr);
+void benchAll(int threads) {
+    require(cudaSetDevice(0));
     keep(at::empty({1}, at::kCUDA));
     const c10::cuda::CUDAStreamGuard current(c10::cuda::getStreamFromPool());
     const Stream stream = Stream::adopt(current.current_stream().stream());
-    for (const std::size_t side : {32, 500, 4000}) {
+    for (const std::size_t side : threads == 1 ? std::vector{32, 500, 4000} : std::vector{32, 1000}) {
         benchLayouts<Host, Host>({"on the host", side, &stream});
         benchLayouts<Device, Device>({"on the device", side, &stream});
         benchLayouts<Host, Device>({"between host and device", side, &stream}, " there");
@@ -116,4 +114,11 @@ int main() {
     benchDLPack(stream);
     race("statistics", "of a device", 1000, nothing, pair{"Mila", [] { keep(Device().statistics()); }},
          pair{"PyTorch", [] { keep(c10::cuda::CUDACachingAllocator::getDeviceStats(0)); }});
+}
+
+} // namespace
+
+int main() {
+    require(dlopen("libtorch_cuda.so", RTLD_NOW) == nullptr);
+    onTeams(benchAll);
 }

@@ -5,11 +5,26 @@ import json
 import statistics
 import timeit
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cupy
 
 import mila_compute
+
+
+def seconds_each(action: Callable[[], object], threads: int) -> float:
+    """Time the action on so many threads at once, each with a stream of its own."""
+
+    def work(_index: int) -> float:
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            action()
+            stream.synchronize()
+            return timeit.timeit(action, number=5000) / 5000
+
+    with ThreadPoolExecutor(threads) as team:
+        return statistics.median(team.map(work, range(threads)))
 
 
 def main() -> None:
@@ -33,6 +48,10 @@ def main() -> None:
             seconds[name].append(timeit.timeit(action, number=200) / 200)
         for name, each in seconds.items():
             print(json.dumps(["CuPy, us", row + where, name, 1e6 * statistics.median(each)]))
+    for threads, (row, action) in itertools.product((8, 16), list(actions.items())[:2]):
+        for name, allocator in allocators.items():
+            cupy.cuda.set_allocator(allocator)
+            print(json.dumps([f"CuPy on {threads} threads, us", row, name, 1e6 * seconds_each(action, threads)]))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ TARGETS = [
         quicker(f"{memory} pair on each thread, ns", 1)
         for memory in ("pinned", "managed", "CPU", "recorded", "captured")
     ),
-    *(quicker(f"{feature}, us", 1) for feature in FEATURES),
+    *(quicker(f"{feature}{team}, us", 1) for feature in FEATURES for team in ("", " on 8 threads", " on 16 threads")),
     Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
     Target("footprint", "no call from the third pass", lambda row: row["driver calls, pass 3"] == 0),

@@ -1,0 +1,81 @@
+// Calls that are timed side by side, on one thread or on several at once.
+#pragma once
+
+#include <Benchmarks/Measure.hpp>
+
+#include <barrier>
+#include <map>
+#include <thread>
+
+/// Threads that run the same races in step.
+struct Team {
+    explicit Team(int count) : size(count), together(count) {}
+
+    /// The leader's answer, for all.
+    bool agree(bool answer) {
+        if (leads) {
+            agreed = answer;
+        }
+        together.arrive_and_wait();
+        return agreed;
+    }
+
+    int size;
+    std::barrier<> together;
+    bool agreed = false;
+    static inline thread_local Team* mine = nullptr;
+    static inline thread_local bool leads = true;
+};
+
+/// Runs `body(threads)` on this thread alone, and then on each of 8 and of 16 threads.
+template <class Body> void onTeams(const Body& body) {
+    body(1);
+    for (const int count : {8, 16}) {
+        Team team(count);
+        std::vector<std::jthread> threads;
+        for (int index = 0; index < count; ++index) {
+            threads.emplace_back([&, index] {
+                Team::mine = &team;
+                Team::leads = index == 0;
+                body(count);
+            });
+        }
+    }
+}
+
+/// Reports the microseconds that each contender's call takes. A contender is a name and a call, and they take turns.
+/// `settle` ends each batch, within its time.
+template <class Settle, class... Contenders>
+void race(std::string_view table, std::string_view row, std::size_t batch, const Settle& settle,
+          const Contenders&... contenders) {
+    using namespace std::chrono_literals;
+    const auto now = std::chrono::steady_clock::now;
+    Team alone(1);
+    Team& team = Team::mine != nullptr ? *Team::mine : alone;
+    std::map<std::string_view, std::vector<double>> seconds;
+    const auto turn = [&](const auto& contender) {
+        team.together.arrive_and_wait();
+        const auto overlapped = now() + (team.size > 1 ? 5ms : 0ms);
+        do {
+            seconds[contender.first].push_back(secondsEach(1, [&] {
+                for (std::size_t i = 0; i < batch; ++i) {
+                    contender.second();
+                }
+                settle();
+            }));
+        } while (now() < overlapped);
+    };
+    const auto until = now() + 100ms * sizeof...(contenders);
+    do {
+        (turn(contenders), ...);
+    } while (team.agree(now() < until));
+    const auto title =
+        team.size > 1 ? fmt::format("{} on {} threads, us", table, team.size) : fmt::format("{}, us", table);
+    for (const auto& [name, each] : seconds) {
+        if (Team::leads) {
+            report(title, row, name, 1e6 * median(each) / static_cast<double>(batch));
+        }
+    }
+}
+
+inline void nothing() {}
