@@ -44,10 +44,10 @@ void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const Stream
         CopyPlan::forEachOffset(
             plan.axes, [&](std::size_t in, std::size_t out) { From::copyToHost(to + out, from + in, plan.runBytes); });
     } else {
-        const auto relay = hostTemporary(std::min(plan.runBytes, relayBytes));
-        plan.forEachPiece(relayBytes, [&](std::size_t in, std::size_t out, std::size_t bytes) {
-            transfer<From, Pageable>(from + in, relay.get(), {bytes, {}}, stream);
-            transfer<Pageable, To>(relay.get(), to + out, {bytes, {}}, stream);
+        const auto relay = hostTemporary(std::min(plan.bytes(), relayBytes));
+        CopyParts(plan, relayBytes).forEach([&](std::size_t in, std::size_t out, const CopyPlan& part) {
+            transfer<From, Pageable>(from + in, relay.get(), part.withDense(&CopyPlan::Axis::toStep), stream);
+            transfer<Pageable, To>(relay.get(), to + out, part.withDense(&CopyPlan::Axis::fromStep), stream);
         });
     }
 }
@@ -133,8 +133,9 @@ struct Fill {
             const auto pattern =
                 std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
             std::fill_n(pattern.get(), count, value);
-            plan.forEachPiece(count * sizeof(T), [&](std::size_t /*in*/, std::size_t at, std::size_t bytes) {
-                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {bytes, {}}, stream);
+            CopyParts(plan, count * sizeof(T)).forEach([&](std::size_t /*in*/, std::size_t at, const CopyPlan& part) {
+                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at,
+                                      part.withDense(&CopyPlan::Axis::fromStep), stream);
             });
         }
     }

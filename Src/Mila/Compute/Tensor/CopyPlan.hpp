@@ -50,15 +50,6 @@ struct CopyPlan {
         }
     }
 
-    /// Calls `visit(fromOffset, toOffset, bytes)` for the runs, in pieces of at most `most` bytes.
-    template <class Visitor> void forEachPiece(std::size_t most, const Visitor& visit) const {
-        forEachOffset(axes, [&](std::size_t from, std::size_t to) {
-            for (std::size_t at = 0; at < runBytes; at += most) {
-                visit(from + at, to + at, std::min(most, runBytes - at));
-            }
-        });
-    }
-
     [[nodiscard]] std::size_t bytes() const noexcept {
         std::size_t total = runBytes;
         for (const Axis& axis : axes) {
@@ -88,6 +79,14 @@ public:
 
     [[nodiscard]] std::size_t size() const noexcept { return size_; }
     Part operator[](std::size_t index) const;
+
+    /// Calls `visit(fromOffset, toOffset, plan)` for each part in turn.
+    template <class Visitor> void forEach(const Visitor& visit) const {
+        for (std::size_t index = 0; index < size_; ++index) {
+            const Part part = (*this)[index];
+            visit(part.from, part.to, part.plan);
+        }
+    }
 
 private:
     /// The bytes of a run count as the first axis.

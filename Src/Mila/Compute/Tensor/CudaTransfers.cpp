@@ -182,14 +182,12 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         queue.wait();
         copyOnHost(from.start, to.start, plan);
     } else if (!plan.axes.empty()) {
-        const CopyParts parts(plan, stridedRelayBytes);
-        for (std::size_t index = 0; index < parts.size(); ++index) {
-            const auto [in, out, part] = parts[index];
+        CopyParts(plan, stridedRelayBytes).forEach([&](std::size_t in, std::size_t out, const CopyPlan& part) {
             if (!relayStrided(queue, from + in, to + out, part, stream)) {
                 copyByDriver(queue, from + in, to + out, part);
                 queue.wait();
             }
-        }
+        });
         queue.finish();
     } else if (plan.runBytes < leastStagedBytes) {
         copyByDriver(queue, from, to, plan);

@@ -31,14 +31,14 @@ void load(const std::filesystem::path& path, std::uint64_t offset, To&& to, cons
             Detail::loadOnHost(file, offset, {out, bytes}, progress);
         } else {
             const auto relay = Detail::hostTemporary(std::min(bytes, Detail::relayBytes));
-            Detail::CopyPlan{bytes, {}}.forEachPiece(
-                Detail::relayBytes, [&](std::size_t at, std::size_t /*same*/, std::size_t count) {
-                    file.read(relay.get(), count, offset + at);
-                    Detail::transfer<Detail::Pageable, R>(relay.get(), out + at, {count, {}}, stream);
-                    if (progress && at + count < bytes) {
-                        progress(at + count, bytes);
-                    }
-                });
+            for (std::size_t at = 0; at < bytes; at += Detail::relayBytes) {
+                const std::size_t count = std::min(Detail::relayBytes, bytes - at);
+                file.read(relay.get(), count, offset + at);
+                Detail::transfer<Detail::Pageable, R>(relay.get(), out + at, {count, {}}, stream);
+                if (progress && at + count < bytes) {
+                    progress(at + count, bytes);
+                }
+            }
         }
     }
     if (progress) {
