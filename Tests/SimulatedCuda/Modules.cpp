@@ -15,12 +15,13 @@ void runThread(const CopyKernelWork& work, unsigned block, unsigned thread) {
     std::uintptr_t from = work.from != 0 ? work.from : toAddress(work.value.data());
     std::uintptr_t to = work.to;
     for (const auto* axis = work.axes.data(); axis != work.axes.data() + work.axisCount; ++axis) {
+        const unsigned rest = (block + static_cast<unsigned>(std::uint64_t{block} * axis->factor >> 32)) >> axis->shift;
         const std::uint64_t index =
-            (std::uint64_t{block % axis->tiles} << axis->tileBits) + thread % (1U << axis->tileBits);
+            (std::uint64_t{block - rest * axis->tiles} << axis->tileBits) + thread % (1U << axis->tileBits);
         if (index >= axis->count) {
             return;
         }
-        block /= axis->tiles;
+        block = rest;
         thread >>= axis->tileBits;
         from += index * axis->fromStep;
         to += index * axis->toStep;
@@ -59,7 +60,7 @@ void addModuleFunctions(Driver& cu) {
             const auto run = [=] {
                 for (unsigned block = 0; block < blocks; ++block) {
                     for (unsigned thread = 0; thread < threads; ++thread) {
-                        runThread(work, block, thread);
+                        runThread(work, work.inLine != 0 ? block * threads + thread : block, thread);
                     }
                 }
             };

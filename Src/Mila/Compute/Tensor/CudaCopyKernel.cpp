@@ -10,17 +10,18 @@ namespace {
 using namespace std::chrono_literals;
 using Work = CopyKernelWork;
 
-static_assert(sizeof(Work) == 304 && offsetof(Work, from) == 16 && offsetof(Work, wordBytes) == 32 &&
-              offsetof(Work, axes) == 40);
-static_assert(sizeof(Work::Axis) == 32 && offsetof(Work::Axis, toStep) == 16 && offsetof(Work::Axis, tiles) == 24);
+static_assert(sizeof(Work) == 368 && offsetof(Work, from) == 16 && offsetof(Work, wordBytes) == 32 &&
+              offsetof(Work, inLine) == 40 && offsetof(Work, axes) == 48);
+static_assert(sizeof(Work::Axis) == 40 && offsetof(Work::Axis, toStep) == 16 && offsetof(Work::Axis, tiles) == 24 &&
+              offsetof(Work::Axis, factor) == 32);
 constexpr const char* kernelText = R"(
 .version 7.0
 .target sm_52
 .address_size 64
 
-.visible .entry milaCopy(.param .align 16 .b8 work[304]) {
-    .reg .pred outside, more, copies, is1, is2, is4, is8, is16;
-    .reg .b32 block, thread, wordBytes, axesLeft, tiles, tileBits, tile, place, rest, used;
+.visible .entry milaCopy(.param .align 16 .b8 work[368]) {
+    .reg .pred outside, more, copies, inLine, is1, is2, is4, is8, is16;
+    .reg .b32 block, thread, wordBytes, axesLeft, tiles, tileBits, factor, shift, tile, place, rest, used;
     .reg .b64 low, high, from, to, axis, count, step, index, wide;
 
     ld.param.v2.b64 {low, high}, [work];
@@ -29,12 +30,18 @@ constexpr const char* kernelText = R"(
     setp.ne.u64 copies, from, 0;
     mov.u32 block, %ctaid.x;
     mov.u32 thread, %tid.x;
+    ld.param.b32 used, [work + 40];
+    setp.ne.u32 inLine, used, 0;
+    mov.u32 used, %ntid.x;
+    @inLine mad.lo.u32 block, block, used, thread;
     mov.u64 axis, work;
 
 nextAxis:
     // index = (block % tiles << tileBits) + thread % (1 << tileBits), and the quotients go to the next axis.
-    ld.param.v2.b32 {tiles, tileBits}, [axis + 64];
-    div.u32 rest, block, tiles;
+    ld.param.v2.b32 {tiles, tileBits}, [axis + 72];
+    ld.param.v2.b32 {factor, shift}, [axis + 80];
+    mad.hi.u32 rest, block, factor, block;
+    shr.u32 rest, rest, shift;
     mul.lo.u32 used, rest, tiles;
     sub.u32 tile, block, used;
     mov.u32 block, rest;
@@ -47,14 +54,14 @@ nextAxis:
     cvt.u64.u32 wide, place;
     add.u64 index, index, wide;
 
-    ld.param.b64 count, [axis + 40];
+    ld.param.b64 count, [axis + 48];
     setp.ge.u64 outside, index, count;
     @outside ret;
-    ld.param.b64 step, [axis + 48];
-    mad.lo.u64 from, index, step, from;
     ld.param.b64 step, [axis + 56];
+    mad.lo.u64 from, index, step, from;
+    ld.param.b64 step, [axis + 64];
     mad.lo.u64 to, index, step, to;
-    add.u64 axis, axis, 32;
+    add.u64 axis, axis, 40;
     sub.u32 axesLeft, axesLeft, 1;
     setp.ne.u32 more, axesLeft, 0;
     @more bra.uni nextAxis;
@@ -133,11 +140,26 @@ bool inReach(const Context& context, Bytes memory) {
     return seen == toAddress(memory.start);
 }
 
+constexpr std::uint32_t blockBits = 8;
+constexpr std::uint64_t mostBlocks = std::numeric_limits<int>::max();
+
+using Side = std::uint64_t Work::Axis::*;
+
+struct Grid {
+    std::uint64_t blocks = 1;
+    unsigned threads = 1U << blockBits;
+};
+
+void setTiles(Work::Axis& axis, std::uint64_t tiles) {
+    axis.tiles = static_cast<std::uint32_t>(tiles);
+    axis.shift = static_cast<std::uint32_t>(std::bit_width(axis.tiles - 1));
+    axis.factor = static_cast<std::uint32_t>((((std::uint64_t{1} << axis.shift) - tiles) << 32) / tiles + 1);
+}
+
 /// Spreads a block's threads over the axes: a warp along the side that is `near`, and the rest along the other, so
-/// that both sides use whole sectors. Returns how many threads that makes.
-unsigned shapeTile(std::span<Work::Axis> axes, std::uint64_t Work::Axis::* near, std::uint64_t Work::Axis::* other) {
+/// that both sides use whole sectors.
+Grid inTiles(std::span<Work::Axis> axes, Side near, Side other) {
     constexpr std::uint32_t warpBits = 5;
-    constexpr std::uint32_t blockBits = 8;
     std::uint32_t bits = 0;
     for (const auto& [side, most] : {std::pair{near, warpBits}, {other, blockBits}}) {
         std::ranges::sort(axes, {}, side);
@@ -149,7 +171,25 @@ unsigned shapeTile(std::span<Work::Axis> axes, std::uint64_t Work::Axis::* near,
         }
     }
     std::ranges::sort(axes, {}, near);
-    return 1U << bits;
+    Grid grid{.threads = 1U << bits};
+    for (Work::Axis& axis : axes) {
+        const std::uint64_t tiles = ((axis.count - 1) >> axis.tileBits) + 1;
+        setTiles(axis, tiles);
+        grid.blocks *= tiles;
+    }
+    return grid;
+}
+
+/// Numbers the words in the order of the side that is `near`. Where that is dense, each warp has whole, aligned
+/// lines of it, whatever the length of a row.
+Grid inOneLine(std::span<Work::Axis> axes, Side near, std::uint64_t words) {
+    Grid grid;
+    grid.blocks = (words + grid.threads - 1) / grid.threads;
+    std::ranges::sort(axes, {}, near);
+    for (Work::Axis& axis : axes) { // The threads to spare fall past the last axis's end.
+        setTiles(axis, axis.count + (&axis == &axes.back() ? grid.threads : 0));
+    }
+    return grid;
 }
 
 bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, const CopyPlan& plan,
@@ -172,18 +212,19 @@ bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, c
         work.axes[work.axisCount++] = {axis.count, axis.fromStep, axis.toStep};
     }
     const std::span axes(work.axes.data(), work.axisCount);
-    const unsigned threads = from.place == Place::pinned ? shapeTile(axes, &Work::Axis::fromStep, &Work::Axis::toStep)
-                                                         : shapeTile(axes, &Work::Axis::toStep, &Work::Axis::fromStep);
-    std::uint64_t blocks = 1;
+    const auto [near, other] = from.place == Place::pinned ? std::pair(&Work::Axis::fromStep, &Work::Axis::toStep)
+                                                           : std::pair(&Work::Axis::toStep, &Work::Axis::fromStep);
+    // Tiles pay only for short runs within the device. The link is so much slower that only its side matters.
+    constexpr std::size_t sectorBytes = 32;
+    const bool overLink = from.place == Place::pinned || to.place == Place::pinned;
+    const std::size_t words = plan.bytes() / work.wordBytes;
+    work.inLine = (overLink || plan.runBytes >= sectorBytes) && words < mostBlocks / 2 ? 1 : 0;
+    const auto [blocks, threads] = work.inLine != 0 ? inOneLine(axes, near, words) : inTiles(axes, near, other);
     for (Work::Axis& axis : axes) {
-        const std::uint64_t tiles = ((axis.count - 1) >> axis.tileBits) + 1;
-        blocks *= tiles;
-        axis.tiles = static_cast<std::uint32_t>(tiles);
         axis.fromStep = copies ? axis.fromStep : 0;
     }
     const Context* context = queue.context();
-    if (blocks > std::numeric_limits<int>::max() || context == nullptr || !inReach(*context, to) ||
-        (copies && !inReach(*context, from))) {
+    if (blocks > mostBlocks || context == nullptr || !inReach(*context, to) || (copies && !inReach(*context, from))) {
         return false;
     }
     CUfunction kernel = processWide<CopyKernels>().in(*context, queue.get());

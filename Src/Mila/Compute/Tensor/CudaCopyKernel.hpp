@@ -9,7 +9,8 @@
 namespace Mila::Dnn::Compute::Detail {
 
 /// The kernel's argument. Each thread moves one word. Along each axis in turn, it takes its tile from the
-/// number of its block, and its place in the tile from the next bits of its own number.
+/// number of its block, and its place in the tile from the next bits of its own number. Threads that are `inLine`
+/// each count as a block.
 struct alignas(16) CopyKernelWork {
     struct Axis {
         std::uint64_t count = 0;
@@ -17,6 +18,8 @@ struct alignas(16) CopyKernelWork {
         std::uint64_t toStep = 0;
         std::uint32_t tiles = 0;
         std::uint32_t tileBits = 0;
+        std::uint32_t factor = 0; ///< Below 2^31, n / tiles is (n + (n * factor >> 32)) >> shift.
+        std::uint32_t shift = 0;
     };
 
     std::array<std::byte, 16> value{}; ///< What is stored if `from` is zero.
@@ -24,6 +27,7 @@ struct alignas(16) CopyKernelWork {
     Address to = 0;
     std::uint32_t wordBytes = 0;
     std::uint32_t axisCount = 0;
+    std::uint32_t inLine = 0;
     std::array<Axis, 8> axes{};
 };
 
