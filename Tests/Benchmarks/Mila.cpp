@@ -86,18 +86,6 @@ struct OnRawStreams : Pooled<>, RawStreams {
     }
 };
 
-struct InGraphs : OnRawStreams {
-    explicit InGraphs(std::size_t count) : OnRawStreams(count) {
-        std::ranges::transform(streams, std::back_inserter(adopted),
-                               [](cudaStream_t raw) { return Stream::adopt(raw); });
-    }
-    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, adopted[stream]); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
-        resource.deallocateAsync(block, bytes, adopted[stream]);
-    }
-    std::vector<Stream> adopted;
-};
-
 struct Recorded : OnStreams<> {
     explicit Recorded(std::size_t count) : OnStreams(count) { startRecording(file.path); }
     Recorded(const Recorded&) = delete;
@@ -181,7 +169,7 @@ int main(int argc, char** argv) {
     benchOther<OnStreams<CudaPinnedMemoryResource>>("Mila", "pinned ", fewAllocations);
     benchOther<OnStreams<CudaManagedMemoryResource>>("Mila", "managed ", fewAllocations);
     benchOther<Recorded>("Mila", "recorded ", fewAllocations);
-    benchOther<Captured<InGraphs>>("Mila", "captured ", graphAllocations);
+    benchOther<Captured<OnStreams<>>>("Mila", "captured ", graphAllocations);
     benchOther<Captured<OnRawStreams>>("Mila raw", "captured ", graphAllocations);
     compareWithDryRun(traces);
     scaleInDryRuns(traces);

@@ -12,34 +12,36 @@
 
 namespace {
 
-template <class Resource, int FirstPercent, class Upstream = rmm::mr::cuda_memory_resource> struct Rmm : RawStreams {
-    using RawStreams::RawStreams;
+template <class Resource> struct OnResource : RawStreams {
+    OnResource(std::size_t count, Resource made) : RawStreams(count), resource(std::move(made)) {}
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
         resource.deallocate(streams[stream], block, bytes, 256);
     }
-    Resource resource{Upstream(), rmm::percent_of_free_device_memory(FirstPercent)};
+    Resource resource;
+};
+
+using Pool = rmm::mr::pool_memory_resource;
+
+template <class Resource, int FirstPercent, class Upstream = rmm::mr::cuda_memory_resource>
+struct Rmm : OnResource<Resource> {
+    explicit Rmm(std::size_t count)
+        : OnResource<Resource>(count, Resource(Upstream(), rmm::percent_of_free_device_memory(FirstPercent))) {}
 };
 
 /// Only a log that is flushed survives a crash, as our trace does.
-template <bool Flushed> struct Logged : RawStreams {
-    using RawStreams::RawStreams;
-    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
-    void deallocate(void* block, std::size_t bytes, std::size_t stream) {
-        resource.deallocate(streams[stream], block, bytes, 256);
-    }
-    LogFile file;
-    rmm::mr::logging_resource_adaptor resource{rmm::mr::pool_memory_resource(rmm::mr::cuda_memory_resource(), 0),
-                                               file.path, Flushed};
+template <bool Flushed> struct Logged : LogFile, OnResource<rmm::mr::logging_resource_adaptor> {
+    explicit Logged(std::size_t count)
+        : OnResource(count,
+                     rmm::mr::logging_resource_adaptor(Pool(rmm::mr::cuda_memory_resource(), 0), path, Flushed)) {}
 };
 
 } // namespace
 
 int main(int argc, char** argv) {
     const NamedTraces traces = readTraces(argc, argv);
-    bench<Rmm<rmm::mr::pool_memory_resource, 0>>("RMM pool", traces);
+    bench<Rmm<Pool, 0>>("RMM pool", traces);
     bench<Rmm<rmm::mr::arena_memory_resource, 90>>("RMM arena", traces); // It cannot grow.
-    using Pool = rmm::mr::pool_memory_resource;
     benchOther<Rmm<Pool, 0, rmm::mr::pinned_host_memory_resource>>("RMM pool", "pinned ", fewAllocations);
     benchOther<Rmm<Pool, 0, rmm::mr::managed_memory_resource>>("RMM pool", "managed ", fewAllocations);
     benchOther<Logged<false>>("RMM log", "recorded ", fewAllocations);

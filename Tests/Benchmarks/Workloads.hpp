@@ -46,9 +46,9 @@ public:
 /// Captures the streams for as long as it lives.
 class Capturing {
 public:
-    explicit Capturing(std::vector<cudaStream_t> streams) : streams_(std::move(streams)) {
-        for (cudaStream_t stream : streams_) {
-            require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));
+    template <class Stream> explicit Capturing(const std::vector<Stream>& streams) {
+        for (const Stream& stream : streams) {
+            require(cudaStreamBeginCapture(streams_.emplace_back(handleOf(stream)), cudaStreamCaptureModeRelaxed));
         }
     }
 
@@ -64,10 +64,13 @@ public:
     }
 
 private:
+    static cudaStream_t handleOf(cudaStream_t stream) { return stream; }
+    static cudaStream_t handleOf(const auto& stream) { return stream.get(); }
+
     std::vector<cudaStream_t> streams_;
 };
 
-/// An allocator on raw streams, while they are captured.
+/// An allocator whose streams are captured.
 template <class Allocator> struct Captured : Allocator {
     using Allocator::Allocator;
     Capturing capturing{Allocator::streams};
