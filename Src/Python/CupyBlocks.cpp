@@ -28,6 +28,7 @@ template <class... Objects> Object call(PyObject* function, const Objects&... ar
 }
 
 /// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.
+/// Warm calls do without it: among busy threads, getting the lock back takes many times as long as they do.
 class Unlocked {
 public:
     Unlocked() = default;
@@ -67,8 +68,18 @@ struct ArrayMemory {
     ArrayMemory& operator=(const ArrayMemory&) = delete;
 
     ~ArrayMemory() {
-        const Unlocked unlocked;
-        resource.deallocateAsync(pointer, unknownSize, handle);
+        if (!resource.tryDeallocateAsync(pointer, unknownSize, handle)) {
+            const Unlocked unlocked;
+            resource.deallocateAsync(pointer, unknownSize, handle);
+        }
+    }
+
+    void allocate(std::size_t bytes) {
+        pointer = resource.tryAllocateAsync(bytes, handle);
+        if (pointer == nullptr) {
+            const Unlocked unlocked;
+            pointer = resource.allocateAsync(bytes, handle);
+        }
     }
 
     Object stream;
@@ -90,8 +101,7 @@ Object allocateFor(PyObject* hooks, const Object& size) {
     }
     auto fresh = std::make_unique<ArrayMemory>(std::move(stream), static_cast<CUstream_st*>(handle));
     try {
-        const Unlocked unlocked;
-        fresh->pointer = fresh->resource.allocateAsync(bytes, fresh->handle);
+        fresh->allocate(bytes);
     } catch (const OutOfMemory& error) {
         return call(hook(refuse), size, owned(PyLong_FromSize_t(error.figures().liveBytes)));
     }

@@ -93,6 +93,8 @@ void benchDLPack(const Stream& stream) {
               }});
     race("DLPack", "import and release", 200, nothing,
          pair{"Mila", [&] { keep(ImportedTensor<float, Device, 2>(at::toDLPackVersioned(tensor))); }},
+         pair{"Mila, without waiting",
+              [&] { ImportedTensor<float, Device, 2>(at::toDLPackVersioned(tensor)).releaseWithoutWaiting(); }},
          pair{"PyTorch", [&] { keep(at::fromDLPackVersioned(at::toDLPackVersioned(tensor))); }},
          pair{"PyTorch, then a wait",
               [&] { keep(at::fromDLPackVersioned(at::toDLPackVersioned(tensor))), require(cudaDeviceSynchronize()); }});

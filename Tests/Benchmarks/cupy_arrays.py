@@ -3,6 +3,8 @@
 import itertools
 import json
 import statistics
+import threading
+import time
 import timeit
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,16 +17,21 @@ import mila_compute
 
 
 def seconds_each(action: Callable[[], object], threads: int) -> float:
-    """Time the action on so many threads at once, each with a stream of its own."""
+    """Time the action on so many threads, each with a stream of its own, from their common start to the last end."""
+    calls = 5000
+    starts: list[float] = []
+    together = threading.Barrier(threads, lambda: starts.append(time.perf_counter()))
 
     def work(_index: int) -> float:
         with cupy.cuda.Stream(non_blocking=True) as stream:
             action()
             stream.synchronize()
-            return timeit.timeit(action, number=5000) / 5000
+            together.wait()
+            timeit.timeit(action, number=calls)
+            return time.perf_counter()
 
     with ThreadPoolExecutor(threads) as team:
-        return statistics.median(team.map(work, range(threads)))
+        return (max(team.map(work, range(threads))) - starts[0]) / calls
 
 
 def main() -> None:

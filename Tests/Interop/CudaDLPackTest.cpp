@@ -42,6 +42,53 @@ TEST_F(DLPack, ATensorThatDoesNotMatchIsRefusedAndStaysTheCallers) {
     EXPECT_EQ((ImportedTensor<const Half, Device>(exported).view().size()), 4U);
 }
 
+TEST_F(DLPack, EachThreadsImportWaitsForTheDevice) {
+    const auto buffer = std::make_shared<Bytes>(mebi);
+    std::vector<DLManagedTensorVersioned*> exported(8);
+    std::ranges::generate(exported, [&] { return toDLPack(buffer); });
+    const Stream stream;
+    Gpu::Gate gate(stream.get());
+    std::vector<std::jthread> threads;
+    threads.reserve(exported.size());
+    for (DLManagedTensorVersioned* tensor : exported) {
+        threads.emplace_back([tensor] { const ImportedTensor<std::uint8_t, Device> imported(tensor); });
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_EQ(buffer.use_count(), 1 + 8);
+    EXPECT_TRUE(gate.open());
+    threads.clear();
+    EXPECT_EQ(buffer.use_count(), 1);
+}
+
+TEST_F(DLPack, AnImportCanBeReleasedWithoutWaiting) {
+    const auto buffer = std::make_shared<Bytes>(mebi);
+    ImportedTensor<std::uint8_t, Device> imported(toDLPack(buffer));
+    const Stream stream;
+    Gpu::Gate gate(stream.get());
+    imported.releaseWithoutWaiting();
+    imported.releaseWithoutWaiting();
+    EXPECT_EQ(buffer.use_count(), 1);
+    EXPECT_EQ(imported.view().size(), 0U);
+    EXPECT_TRUE(gate.open());
+}
+
+TEST_F(DLPack, ALaterExportLeavesAnEarlierConsumerWaiting) {
+    const Stream busy;
+    const Stream idle;
+    const Stream consumer;
+    const auto buffer = std::make_shared<Bytes>(mebi, Device(), busy);
+    Gpu::Gate gate(busy.get());
+    Gpu::write(buffer->data(), mebi, 7, busy.get());
+    for (DLManagedTensorVersioned* exported : {toDLPack(buffer, busy, consumer), toDLPack(buffer, idle, consumer)}) {
+        exported->deleter(exported);
+    }
+    Gpu::check(buffer->data(), mebi, 7, consumer.get());
+    Event checked;
+    checked.record(consumer);
+    EXPECT_FALSE(checked.ready() || checked.ready());
+    EXPECT_TRUE(gate.open());
+}
+
 TEST_F(DLPackFaults, Scenario30_ExportedMemoryLivesUntilTheDeleterAndTheConsumersWork) {
     const Stream producer;
     const RawStream unannounced;

@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -179,13 +180,34 @@ def test_a_cupy_array_outlives_its_stream_and_its_thread(cupy):
         cupy.cuda.alloc(-1)
 
 
+def test_cupy_arrays_let_a_python_callback_run_while_the_driver_waits_for_it(cupy):
+    script = """
+import threading, time, cupy, mila_compute
+mila_compute.use_in_cupy()
+held = cupy.cuda.Stream(non_blocking=True)
+with cupy.cuda.Stream(non_blocking=True):
+    for warm_calls in (1, 1000):
+        assert all(cupy.empty(9).size for _ in range(warm_calls))
+        plain = cupy.cuda.runtime.malloc(64 << 20)
+        held.launch_host_func(time.sleep, 0.5)
+        freeing = threading.Thread(target=cupy.cuda.runtime.free, args=(plain,))
+        freeing.start()
+        time.sleep(0.1)
+        while freeing.is_alive():
+            cupy.empty(9)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
 def test_python_exits_while_a_daemon_thread_makes_cupy_arrays(cupy):
     script = (
         "import threading, time, cupy, mila_compute; mila_compute.use_in_cupy(); kept = cupy.empty(9); "
         "threading.Thread(target=lambda: all(cupy.empty(9).size for _ in iter(int, 1)), daemon=True).start(); "
         "time.sleep(0.2)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    for trace in ("", os.devnull):  # While recording, each call gives up Python's lock.
+        environment = os.environ | {"MILA_COMPUTE_TRACE": trace}
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=60, env=environment)
 
 
 def test_a_cupy_graph_keeps_its_memory(cupy):

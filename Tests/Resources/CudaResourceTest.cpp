@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Resources/ResourceSuite.hpp>
 #include <Support/Cuda.hpp>
 
@@ -101,6 +102,59 @@ TEST_F(DeviceResource, EventsOrderOneStreamAfterAnother) {
     second.synchronize();
     EXPECT_TRUE(written.ready());
     EXPECT_GT(written.millisecondsSince(start), 0);
+}
+
+/// Enough pairs that a raw stream's frees record no more events.
+void warmUp(const CudaResource& resource, const StreamRef& stream) {
+    for (int pair = 0; pair < 1000; ++pair) {
+        resource.deallocateAsync(resource.allocateAsync(BusyBlock::bytes, stream), BusyBlock::bytes, stream);
+    }
+}
+
+TEST_F(DeviceResource, ATryServesWarmCallsAndRefusesTheRest) {
+    const CudaDeviceMemoryResource resource;
+    const Stream own;
+    const RawStream raw;
+    for (const StreamRef& stream : {StreamRef(own), StreamRef(raw), StreamRef(cudaStreamPerThread)}) {
+        resource.trim();
+        EXPECT_EQ(resource.tryAllocateAsync(mebi, stream), nullptr);
+        warmUp(resource, stream);
+        EXPECT_EQ(resource.tryAllocateAsync(gibi, stream), nullptr);
+        void* block = resource.tryAllocateAsync(mebi, stream);
+        ASSERT_NE(block, nullptr);
+        EXPECT_FALSE(resource.tryDeallocateAsync(block, mebi, {}));
+        EXPECT_EQ(resource.statistics().liveBytes, mebi);
+        EXPECT_TRUE(resource.tryDeallocateAsync(block, mebi, stream));
+        EXPECT_EQ(resource.statistics().liveBytes, 0U);
+    }
+}
+
+TEST_F(DeviceResource, AWarmRawHandleStillNoticesACaptureThatThePoolsDidNotSee) {
+    const CudaDeviceMemoryResource resource;
+    const RawStream raw;
+    warmUp(resource, raw);
+    const auto body = [&] { EXPECT_EQ(resource.tryAllocateAsync(mebi, raw), nullptr); };
+    EXPECT_NE(capture(raw.get(), body, cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture), nullptr);
+}
+
+TEST_F(DeviceResource, AWarmRawHandleThatIsGivenOutAgainIsAnotherStream) {
+    const CudaDeviceMemoryResource resource;
+    std::optional<RawStream> raw(std::in_place);
+    warmUp(resource, *raw);
+    BusyBlock busy(resource.allocateAsync(BusyBlock::bytes, *raw), raw->get());
+    resource.deallocateAsync(busy.pointer, BusyBlock::bytes, *raw);
+    scribble(resource, raw.emplace());
+    EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(DeviceResource, ARawHandleWorksWhileItsThreadEnds) {
+    const RawStream raw;
+    std::thread([&] {
+        EXPECT_CUDA(cudaSetDevice(0));
+        thread_local const Detail::ScopeExit last([&raw] { warmUp(CudaDeviceMemoryResource(), raw); });
+        warmUp(CudaDeviceMemoryResource(), raw);
+    }).join();
+    EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBytes, 0U);
 }
 
 TEST_F(SimulatedResource, AWarmPairMakesNoCudaCall) {

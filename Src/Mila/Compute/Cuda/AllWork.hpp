@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Cuda/Captures.hpp>
 #include <Mila/Compute/Cuda/EventFences.hpp>
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -18,9 +19,13 @@ private:
     };
 
     Progress query(Ticket ticket) override {
+        const auto served = [&] { return reached(ticket); }; // By another thread's fence.
+        const auto lock = lockBriefly(mutex_, served);
+        if (served()) {
+            return Progress::reached;
+        }
         auto& captures = processWide<Captures>();
         const auto noNewCapture = captures.holdOff();
-        const std::scoped_lock lock(mutex_);
         std::erase_if(devices_, [](const auto& device) { return !device.second.context().alive(); });
         if (ticket > recorded_ && !captures.anyOpen()) {
             record();
@@ -52,7 +57,7 @@ private:
         recorded_ = ticket;
     }
 
-    std::mutex mutex_;
+    alignas(64) std::mutex mutex_; ///< Taken before captures are held off.
     std::map<int, EventFences> devices_;
     Ticket recorded_ = 0;
 };

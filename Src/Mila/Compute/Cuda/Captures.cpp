@@ -6,15 +6,17 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-void Captures::await(const Fence& fence) {
+void Captures::await(Timeline& timeline, Timeline::Ticket ticket) {
     using Clock = std::chrono::steady_clock;
     constexpr std::chrono::seconds patience{10};
-    const auto start = Clock::now();
-    for (auto progress = fence.poll(); progress != Timeline::Progress::reached; progress = fence.poll()) {
+    auto until = Clock::time_point::max();
+    for (auto progress = timeline.poll(ticket); progress != Timeline::Progress::reached;
+         progress = timeline.poll(ticket)) {
         if (progress == Timeline::Progress::blocked) {
             const std::scoped_lock lock(mutex_);
             const auto thread = std::this_thread::get_id();
-            if (Clock::now() > start + patience || announcers_.contains(thread) ||
+            until = std::min(until, Clock::now() + patience);
+            if (Clock::now() > until || announcers_.contains(thread) ||
                 std::ranges::any_of(open_, [thread](const auto& entry) { return entry.second.thread == thread; })) {
                 throw std::logic_error(
                     "this call would have to wait for all streams, which an open capture forbids: pass a stream, and a buffer made on a Stream");

@@ -29,7 +29,7 @@ public:
     [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0 || anyAnnounced(); }
 
     /// Waits on the host. Throws `std::logic_error` if a capture stands in the way and does not end.
-    void await(const Fence& fence);
+    void await(Timeline& timeline, Timeline::Ticket ticket);
 
     /// Runs `begin`, which returns whether it began a capture on `stream`.
     void begin(CUstream stream, const Context* context, const std::function<bool()>& begin);

@@ -1,6 +1,7 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -16,6 +17,15 @@ CUstream createStream(int device, int priority) {
     return handle;
 }
 
+/// This thread's event for ordering: making one takes a lock of the driver's that all threads share.
+/// Null in a capture, which the event would outlive.
+Event* keptEvent(const Context& context, CUstream stream) {
+    auto* events = perThread<std::map<const Context*, Event>>();
+    const ContextScope scope(context);
+    return events == nullptr || capturing(stream) ? nullptr
+                                                  : &events->try_emplace(&context, context.device).first->second;
+}
+
 } // namespace
 
 void Detail::synchronize(const StreamRef& stream, int device) {
@@ -26,7 +36,7 @@ void Detail::synchronize(const StreamRef& stream, int device) {
         return;
     }
     AllWork& all = AllWork::instance();
-    processWide<Captures>().await({all.shared_from_this(), all.now()});
+    processWide<Captures>().await(all, all.now());
 }
 
 void Detail::awaitAllWork() noexcept {
@@ -47,7 +57,9 @@ void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int d
     if (first.get() == second.get() && (firstDevice == secondDevice || !isDefaultStream(first.get()))) {
         return;
     }
-    Event queued(firstDevice);
+    std::optional<Event> fresh;
+    Event* kept = keptEvent(Context::primary(firstDevice), first.get());
+    Event& queued = kept != nullptr ? *kept : fresh.emplace(firstDevice);
     queued.record(first);
     check(ContextScope(Context::primary(secondDevice))->StreamWaitEvent(second.get(), queued.get(), 0),
           "cuStreamWaitEvent");

@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 #include <algorithm>
@@ -21,9 +22,18 @@ struct Streams {
     std::multimap<CUstream, std::shared_ptr<StreamTimeline>> attached;
 };
 
-std::shared_ptr<StreamTimeline> rawTimeline(CUstream handle, const Context& context) {
+/// A raw stream that this thread has used.
+struct RecentStream {
+    static RecentStream* slotFor(unsigned long long id) {
+        auto* slots = perThread<std::array<RecentStream, 32>>();
+        return slots != nullptr ? &(*slots)[id % slots->size()] : nullptr;
+    }
+
     unsigned long long id = 0;
-    check(driver().StreamGetId(handle, &id), "cuStreamGetId");
+    std::shared_ptr<StreamTimeline> timeline;
+};
+
+std::shared_ptr<StreamTimeline> rawTimeline(CUstream handle, unsigned long long id, const Context& context) {
     auto& streams = processWide<Streams>();
     {
         const std::shared_lock lock(streams.mutex);
@@ -88,9 +98,26 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
     if (auto capture = resolveCapture(stream.get())) { // First: asking for its id would spoil a capture.
         return std::move(*capture);
     }
-    auto raw = rawTimeline(stream.get(), context);
+    unsigned long long id = 0;
+    check(driver().StreamGetId(stream.get(), &id), "cuStreamGetId");
+    auto raw = rawTimeline(stream.get(), id, context);
+    if (RecentStream* slot = RecentStream::slotFor(id); slot != nullptr && slot->timeline != raw) {
+        *slot = {id, raw};
+    }
     StreamTimeline* pointer = raw.get();
     return {std::move(raw), pointer, nullptr};
+}
+
+StreamTimeline* StreamTimeline::recent(CUstream handle, const Context& context) noexcept {
+    CUstreamCaptureStatus status{};
+    unsigned long long id = 0;
+    if (!context.alive() || (isDefaultStream(handle) && Context::current() != context.handle) ||
+        driver().StreamIsCapturing(handle, &status) != CUDA_SUCCESS || status != CU_STREAM_CAPTURE_STATUS_NONE ||
+        driver().StreamGetId(handle, &id) != CUDA_SUCCESS) {
+        return nullptr;
+    }
+    const RecentStream* slot = RecentStream::slotFor(id);
+    return slot != nullptr && slot->id == id ? slot->timeline.get() : nullptr;
 }
 
 std::shared_ptr<StreamTimeline> StreamTimeline::attach(CUstream handle, const Context& context) {
@@ -110,7 +137,8 @@ void StreamTimeline::detach() noexcept {
         const auto noNewCapture = processWide<Captures>().holdOff();
         const std::scoped_lock lock(mutex_);
         handle = std::exchange(handle_, nullptr);
-        if (context().alive()) {
+        // The `Stream` and the list of streams hold this. Only a third owner could ever ask for the fence.
+        if (weak_from_this().use_count() > 2 && context().alive()) {
             record(handle, lastTicket);
         }
     }
@@ -164,11 +192,15 @@ void StreamTimeline::order(const Fence& earlier, CUstream later, const Context& 
             return;
         }
     }
-    processWide<Captures>().await(earlier);
+    processWide<Captures>().await(*stream, earlier.ticket);
+}
+
+bool StreamTimeline::wantsFence() const noexcept {
+    return fencesWanted_.load(std::memory_order_relaxed) > 0 || processWide<Captures>().anyOpen();
 }
 
 void StreamTimeline::fence(CUstream handle) noexcept {
-    if (fencesWanted_.load(std::memory_order_relaxed) > 0 || processWide<Captures>().anyOpen()) {
+    if (wantsFence()) {
         const std::scoped_lock lock(mutex_);
         --fencesWanted_;
         record(handle, cut());

@@ -33,6 +33,10 @@ public:
     /// The default streams' handles mean those of `context`, if that is current.
     static Resolved resolve(const StreamRef& stream, const Context& context);
 
+    /// The same for a raw stream that this thread has resolved lately, and that is not capturing; else null.
+    /// The result may be closed. It takes no lock, nor do the driver's calls that it makes.
+    static StreamTimeline* recent(CUstream handle, const Context& context) noexcept;
+
     /// A timeline that keeps the handle, which must stay valid until `detach`.
     static std::shared_ptr<StreamTimeline> attach(CUstream handle, const Context& context);
 
@@ -51,8 +55,10 @@ public:
     /// Records a last fence and forgets the handle.
     void detach() noexcept;
 
-    /// Records a fence on `handle`, which is this stream, unless nobody has polled it for long.
-    /// A missing fence only makes the next poll slower.
+    /// False once nobody has polled it for long. A missing fence only makes the next poll slower.
+    [[nodiscard]] bool wantsFence() const noexcept;
+
+    /// Records a fence on `handle`, which is this stream, if one is wanted.
     void fence(CUstream handle) noexcept;
 
     [[nodiscard]] const Context& context() const noexcept { return fences_.context(); }

@@ -89,16 +89,27 @@ public:
 
     [[nodiscard]] const TensorView<T, R, Rank>& view() const noexcept { return view_; }
 
+    /// Gives the tensor back at once, where the destructor waits for the device. Your work on it must have ended,
+    /// or be on a stream that its owner orders the free after, as PyTorch does with the one that it was made on.
+    void releaseWithoutWaiting() noexcept {
+        view_ = {};
+        giveBack(tensor_.release());
+    }
+
 private:
+    static void giveBack(DLManagedTensorVersioned* tensor) noexcept {
+        if (tensor != nullptr && tensor->deleter != nullptr) {
+            tensor->deleter(tensor);
+        }
+    }
+
     /// The producer may reuse the memory at once, so queued work must end first, as in `cudaFree`.
     struct Release {
         void operator()(DLManagedTensorVersioned* tensor) const noexcept {
             if constexpr (Detail::onCuda<R>) {
                 Detail::awaitAllWork();
             }
-            if (tensor->deleter != nullptr) {
-                tensor->deleter(tensor);
-            }
+            giveBack(tensor);
         }
     };
 

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/System.hpp>
@@ -39,14 +40,14 @@ class Crew {
 public:
     void run(Job& job) {
         {
-            auto lock = enter();
+            auto lock = lockBriefly(mutex_);
             open_.push_back(&job);
             vacancies_ += static_cast<std::size_t>(std::popcount(job.vacant));
             recruit(std::move(lock));
         }
         job.work(0);
         {
-            const auto lock = enter();
+            const auto lock = lockBriefly(mutex_);
             std::erase(open_, &job);
             vacancies_ -= static_cast<std::size_t>(std::popcount(job.vacant));
         }
@@ -73,14 +74,6 @@ private:
         }
     }
 
-    // Sleeping on the mutex would take longer than a small job.
-    std::unique_lock<std::mutex> enter() {
-        while (!mutex_.try_lock()) {
-            pause();
-        }
-        return {mutex_, std::adopt_lock};
-    }
-
     // Each thread calls two more, so that none spends long on it.
     void recruit(std::unique_lock<std::mutex> lock) noexcept {
         const std::size_t wanted = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready_.load()), 2);
@@ -97,7 +90,7 @@ private:
             try {
                 std::thread(&Crew::help, this).detach();
             } catch (const std::exception&) { // The job's own thread does the work.
-                const auto relocked = enter();
+                const auto relocked = lockBriefly(mutex_);
                 --ready_;
                 --threads_;
             }
@@ -139,7 +132,7 @@ private:
     }
 
     bool sleepUntilCalled() {
-        auto lock = enter();
+        auto lock = lockBriefly(mutex_);
         if (vacancies_ != 0) {
             return true;
         }

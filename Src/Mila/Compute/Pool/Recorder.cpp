@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
@@ -69,7 +70,7 @@ template <class Write> void Recorder::record(Write write) noexcept {
     if (!recording_.load(std::memory_order_relaxed)) {
         return;
     }
-    const std::scoped_lock lock(mutex_);
+    const auto lock = lockBriefly(mutex_);
     try {
         if (recording_) {
             session_ = session_ ? std::move(session_) : std::make_unique<Session>(pendingPath_);

@@ -79,7 +79,26 @@ void CudaPool::forgetDeadMemory() {
     }
 }
 
+StreamTimeline* CudaPool::recentRaw(const StreamRef& stream) const noexcept {
+    const Context* context = source_->context();
+    const bool raw = stream.get() != nullptr && stream.timeline() == nullptr;
+    return raw && context != nullptr && !pool_.diverted() ? StreamTimeline::recent(stream.get(), *context) : nullptr;
+}
+
+void* CudaPool::tryAllocateRaw(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
+    StreamTimeline* raw = recentRaw(stream);
+    return raw != nullptr ? pool_.tryAllocate(bytes, alignment, *raw) : nullptr;
+}
+
+bool CudaPool::tryDeallocateRaw(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
+    StreamTimeline* raw = recentRaw(stream);
+    return raw != nullptr && !raw->wantsFence() && pool_.tryDeallocate(pointer, bytes, *raw);
+}
+
 void* CudaPool::allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
+    if (void* pointer = tryAllocateRaw(bytes, alignment, stream)) {
+        return pointer;
+    }
     const auto resolved = StreamTimeline::resolve(stream, enter());
     const auto graphs = graphsBeside(resolved);
     Timeline& timeline = timelineOf(resolved);
@@ -101,6 +120,9 @@ void CudaPool::extend(void* pointer, std::size_t bytes) {
 void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
     if (forked() || pointer == nullptr) {
         return;
+    }
+    if (StreamTimeline* raw = recentRaw(stream); raw != nullptr && pool_.tryDeallocate(pointer, bytes, *raw)) {
+        return raw->fence(stream.get());
     }
     StreamTimeline::Resolved resolved;
     if (const Context* context = source_->context(); context != nullptr && context->alive()) {

@@ -10,6 +10,7 @@ class CudaDeviceProps;
 namespace Detail {
 
 class CudaSource;
+class StreamTimeline;
 struct Context;
 
 /// A device's pool of one kind of memory, with the slow paths that turn a stream into a timeline.
@@ -32,6 +33,10 @@ public:
     void extend(void* pointer, std::size_t bytes);
     void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
 
+    /// The fast paths for a raw handle. They fail where a lock of the driver's would be needed.
+    void* tryAllocateRaw(std::size_t bytes, std::size_t alignment, const StreamRef& stream);
+    bool tryDeallocateRaw(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
+
     /// If `order`, later work on the stream also waits for what the block's earlier life left queued.
     void recordUse(const void* pointer, const StreamRef& stream, bool order);
 
@@ -44,6 +49,7 @@ public:
 private:
     const Context& enter();
     void forgetDeadMemory();
+    [[nodiscard]] StreamTimeline* recentRaw(const StreamRef& stream) const noexcept;
 
     int device_;
     CudaSource* source_;

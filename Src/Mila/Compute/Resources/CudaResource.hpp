@@ -26,6 +26,19 @@ public:
         }
     }
 
+    /// As `allocateAsync`, but null where that might wait for the device or the driver. It is for callers that hold
+    /// a lock which the device's callbacks need, such as Python's.
+    [[nodiscard]] void* tryAllocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
+        return stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline())
+                                            : cuda_->tryAllocateRaw(bytes, alignment, stream);
+    }
+
+    /// The same for `deallocateAsync`. After false, the block is still live.
+    [[nodiscard]] bool tryDeallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream) const noexcept {
+        return stream.timeline() != nullptr ? pool().tryDeallocate(pointer, bytes, *stream.timeline())
+                                            : cuda_->tryDeallocateRaw(pointer, bytes, stream);
+    }
+
     /// As `cudaMalloc`: the block is good on any stream at once.
     [[nodiscard]] void* allocate(std::size_t bytes, std::size_t alignment = alignof(std::max_align_t)) const {
         return cuda_->allocate(bytes, alignment, {});
