@@ -55,8 +55,8 @@ if(MilaCompute_HAS_CUDA)
   target_link_libraries(CudaTests PRIVATE MilaComputeTool GTest::gmock ${dlpack})
 
   # For a ThreadSanitizer build, which needs only this.
-  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp)
-  target_link_libraries(stress-simulated PRIVATE SimulatedCuda GTest::gmock_main)
+  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp)
+  target_link_libraries(stress-simulated PRIVATE SimulatedCuda MilaComputeTool GTest::gmock_main)
 
   function(mila_compute_add_cuda_tests kind)
     add_library(plugin-${kind} MODULE Faults/Plugin.cpp)

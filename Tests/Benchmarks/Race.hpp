@@ -3,6 +3,7 @@
 
 #include <Benchmarks/Measure.hpp>
 
+#include <atomic>
 #include <barrier>
 #include <map>
 #include <thread>
@@ -20,9 +21,23 @@ struct Team {
         return agreed;
     }
 
+    /// Of one value from each thread. The driver's locks favour some threads over others.
+    double mean(double value) {
+        sum += value;
+        together.arrive_and_wait();
+        const double result = sum / size;
+        together.arrive_and_wait();
+        if (leads) {
+            sum = 0;
+        }
+        together.arrive_and_wait();
+        return result;
+    }
+
     int size;
     std::barrier<> together;
     bool agreed = false;
+    std::atomic<double> sum{0};
     static inline thread_local Team* mine = nullptr;
     static inline thread_local bool leads = true;
 };
@@ -72,8 +87,8 @@ void race(std::string_view table, std::string_view row, std::size_t batch, const
     const auto title =
         team.size > 1 ? fmt::format("{} on {} threads, us", table, team.size) : fmt::format("{}, us", table);
     for (const auto& [name, each] : seconds) {
-        if (Team::leads) {
-            report(title, row, name, 1e6 * median(each) / static_cast<double>(batch));
+        if (const double typical = team.mean(median(each)); Team::leads) {
+            report(title, row, name, 1e6 * typical / static_cast<double>(batch));
         }
     }
 }

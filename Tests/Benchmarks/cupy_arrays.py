@@ -16,6 +16,10 @@ import cupy
 import mila_compute
 
 
+def seconds_alone(action: Callable[[], object]) -> float:
+    return timeit.timeit(action, number=200) / 200
+
+
 def seconds_each(action: Callable[[], object], threads: int) -> float:
     """Time the action on so many threads, each with a stream of its own, from their common start to the last end."""
     calls = 5000
@@ -34,6 +38,16 @@ def seconds_each(action: Callable[[], object], threads: int) -> float:
         return (max(team.map(work, range(threads))) - starts[0]) / calls
 
 
+def compare(table: str, row: str, allocators: dict[str, object], rounds: int, measure: Callable[[], float]) -> None:
+    """Report each allocator's median, with the allocators in turn."""
+    seconds = defaultdict(list)
+    for name, allocator in list(allocators.items()) * rounds:
+        cupy.cuda.set_allocator(allocator)
+        seconds[name].append(measure())
+    for name, each in seconds.items():
+        print(json.dumps([table, row, name, 1e6 * statistics.median(each)]))
+
+
 def main() -> None:
     allocators = {"CuPy pool": cupy.cuda.get_allocator()}
     mila_compute.use_in_cupy()
@@ -49,16 +63,9 @@ def main() -> None:
     streams = {"": cupy.cuda.Stream.null, ", on another stream": cupy.cuda.Stream(non_blocking=True)}
     for (where, stream), (row, action) in itertools.product(streams.items(), actions.items()):
         stream.use()
-        seconds = defaultdict(list)
-        for name, allocator in list(allocators.items()) * 15:
-            cupy.cuda.set_allocator(allocator)
-            seconds[name].append(timeit.timeit(action, number=200) / 200)
-        for name, each in seconds.items():
-            print(json.dumps(["CuPy, us", row + where, name, 1e6 * statistics.median(each)]))
+        compare("CuPy, us", row + where, allocators, 15, partial(seconds_alone, action))
     for threads, (row, action) in itertools.product((8, 16), list(actions.items())[:2]):
-        for name, allocator in allocators.items():
-            cupy.cuda.set_allocator(allocator)
-            print(json.dumps([f"CuPy on {threads} threads, us", row, name, 1e6 * seconds_each(action, threads)]))
+        compare(f"CuPy on {threads} threads, us", row, allocators, 3, partial(seconds_each, action, threads))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #include <Tool/Trace.hpp>
 
 #include <csignal>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 namespace {
@@ -46,6 +47,43 @@ TEST(Recording, ByTheEnvironmentSurvivesACrash) {
     };
     EXPECT_EXIT(crash(), testing::KilledBySignal(SIGKILL), "");
     EXPECT_EQ(readTrace(file.path).events.at(0).bytes, 12345U);
+}
+
+TEST(Recording, HasEachThreadsEventInTheFileWhenItsCallReturns) {
+    constexpr std::size_t threads = 6;
+    constexpr std::size_t each = 100;
+    const TemporaryFile file;
+    startRecording(file.path);
+    std::vector<std::jthread> team;
+    team.reserve(threads);
+    for (std::size_t thread = 0; thread < threads; ++thread) {
+        team.emplace_back([&file, thread] {
+            for (std::size_t bytes = 1 + thread * each; bytes <= (thread + 1) * each; ++bytes) {
+                const TensorBuffer<char, CpuMemoryResource> buffer(bytes);
+                EXPECT_THAT(readFile(file.path, mebi), HasSubstr("\na " + std::to_string(bytes) + " "));
+            }
+        });
+    }
+    team.clear();
+    stopRecording();
+    EXPECT_EQ(readTrace(file.path).events.size(), 2 * threads * each);
+}
+
+TEST(Recording, EndsWithAFullDiskAndLeavesAWholeTrace) {
+    const TemporaryFile file;
+    const auto fillDisk = [&] {
+        startRecording(file.path);
+        const rlimit small{4096, 4096};
+        std::signal(SIGXFSZ, SIG_IGN);
+        setrlimit(RLIMIT_FSIZE, &small);
+        for (int pair = 0; pair < 1000; ++pair) {
+            const TensorBuffer<char, CpuMemoryResource> buffer(5);
+        }
+        const bool whole = readTrace(file.path).allocations() > 100 && !CpuMemoryResource().pool().diverted();
+        std::remove(file.path.c_str());
+        _exit(whole ? 0 : 1);
+    };
+    EXPECT_EXIT(fillDisk(), testing::ExitedWithCode(0), "not recording: cannot write");
 }
 
 TEST(Recording, LeavesOutAForkedChild) {

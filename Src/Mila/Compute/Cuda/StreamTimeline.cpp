@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
@@ -17,32 +18,48 @@ constexpr std::size_t mostRawStreams = 128;
 /// A stream's id, unlike its handle, is never given to another.
 struct Streams {
     static constexpr const char* processName = "Streams";
-    std::shared_mutex mutex;
+    std::mutex mutex;
     std::map<unsigned long long, std::shared_ptr<StreamTimeline>> raw;
     std::multimap<CUstream, std::shared_ptr<StreamTimeline>> attached;
 };
 
-/// A raw stream that this thread has used.
-struct RecentStream {
-    static RecentStream* slotFor(unsigned long long id) {
-        auto* slots = perThread<std::array<RecentStream, 32>>();
-        return slots != nullptr ? &(*slots)[id % slots->size()] : nullptr;
+/// The raw streams that one thread has used lately. It finds them without a lock.
+class RecentStreams {
+public:
+    static StreamTimeline* find(unsigned long long id) noexcept {
+        const Slot* slot = slotFor(id);
+        return slot != nullptr && slot->id == id && slot->timeline && !slot->timeline->closed() ? slot->timeline.get()
+                                                                                                : nullptr;
     }
 
-    unsigned long long id = 0;
-    std::shared_ptr<StreamTimeline> timeline;
+    static void note(unsigned long long id, const std::shared_ptr<StreamTimeline>& timeline) noexcept {
+        if (Slot* slot = slotFor(id)) {
+            *slot = {id, timeline};
+        }
+    }
+
+private:
+    struct Slot {
+        unsigned long long id = 0;
+        std::shared_ptr<StreamTimeline> timeline;
+    };
+
+    static Slot* slotFor(unsigned long long id) noexcept {
+        auto* slots = perThread<std::array<Slot, 32>>();
+        return slots != nullptr ? &(*slots)[id % slots->size()] : nullptr;
+    }
 };
 
 std::shared_ptr<StreamTimeline> rawTimeline(CUstream handle, unsigned long long id, const Context& context) {
     auto& streams = processWide<Streams>();
     {
-        const std::shared_lock lock(streams.mutex);
+        const auto lock = lockBriefly(streams.mutex);
         if (const auto known = streams.raw.find(id); known != streams.raw.end() && !known->second->closed()) {
             return known->second;
         }
     }
     auto fresh = std::make_shared<StreamTimeline>(nullptr, isDefaultStream(handle) ? context : Context::of(handle));
-    const std::unique_lock lock(streams.mutex);
+    const auto lock = lockBriefly(streams.mutex);
     if (streams.raw.size() >= mostRawStreams) {
         streams.raw.extract(streams.raw.begin()).mapped()->close();
     }
@@ -100,10 +117,11 @@ StreamTimeline::Resolved StreamTimeline::resolve(const StreamRef& stream, const 
     }
     unsigned long long id = 0;
     check(driver().StreamGetId(stream.get(), &id), "cuStreamGetId");
-    auto raw = rawTimeline(stream.get(), id, context);
-    if (RecentStream* slot = RecentStream::slotFor(id); slot != nullptr && slot->timeline != raw) {
-        *slot = {id, raw};
+    if (StreamTimeline* known = RecentStreams::find(id)) {
+        return {known->shared_from_this(), known, nullptr};
     }
+    auto raw = rawTimeline(stream.get(), id, context);
+    RecentStreams::note(id, raw);
     StreamTimeline* pointer = raw.get();
     return {std::move(raw), pointer, nullptr};
 }
@@ -116,13 +134,12 @@ StreamTimeline* StreamTimeline::recent(CUstream handle, const Context& context) 
         driver().StreamGetId(handle, &id) != CUDA_SUCCESS) {
         return nullptr;
     }
-    const RecentStream* slot = RecentStream::slotFor(id);
-    return slot != nullptr && slot->id == id ? slot->timeline.get() : nullptr;
+    return RecentStreams::find(id);
 }
 
 std::shared_ptr<StreamTimeline> StreamTimeline::attach(CUstream handle, const Context& context) {
     auto& streams = processWide<Streams>();
-    const std::unique_lock lock(streams.mutex);
+    const auto lock = lockBriefly(streams.mutex);
     return streams.attached.emplace(handle, std::make_shared<StreamTimeline>(handle, context))->second;
 }
 
@@ -142,7 +159,7 @@ void StreamTimeline::detach() noexcept {
             record(handle, lastTicket);
         }
     }
-    const std::unique_lock lock(streams.mutex);
+    const auto lock = lockBriefly(streams.mutex);
     const auto [first, last] = streams.attached.equal_range(handle);
     streams.attached.erase(std::find_if(first, last, [this](const auto& entry) { return entry.second.get() == this; }));
 }
@@ -151,7 +168,7 @@ void StreamTimeline::beforeCapture(CUstream handle) {
     auto& streams = processWide<Streams>();
     std::vector<std::shared_ptr<Timeline>> timelines;
     {
-        const std::shared_lock lock(streams.mutex);
+        const std::scoped_lock lock(streams.mutex);
         for (const auto& [known, timeline] : streams.attached) {
             if (handle == nullptr || known == handle) {
                 timelines.push_back(timeline);
@@ -169,7 +186,7 @@ void StreamTimeline::beforeCapture(CUstream handle) {
 
 void StreamTimeline::afterReset() noexcept {
     auto& streams = processWide<Streams>();
-    const std::shared_lock lock(streams.mutex);
+    const std::scoped_lock lock(streams.mutex);
     const auto closeDead = [](const auto& entry) {
         if (!entry.second->context().alive()) {
             entry.second->close();

@@ -34,7 +34,7 @@ public:
     static Resolved resolve(const StreamRef& stream, const Context& context);
 
     /// The same for a raw stream that this thread has resolved lately, and that is not capturing; else null.
-    /// The result may be closed. It takes no lock, nor do the driver's calls that it makes.
+    /// It takes no lock, nor do the driver's calls that it makes.
     static StreamTimeline* recent(CUstream handle, const Context& context) noexcept;
 
     /// A timeline that keeps the handle, which must stay valid until `detach`.

@@ -31,8 +31,9 @@ BudgetLabel::BudgetLabel(const std::string& name) noexcept : outer_(currentBudge
 BudgetLabel::~BudgetLabel() { currentBudget() = outer_; }
 
 Recorder::Recorder() : pendingPath_(System::environment("MILA_COMPUTE_TRACE")) {
-    System::onFork(nullptr, nullptr, [] { // The file is the parent's, and a lost thread may hold the mutex.
+    System::onFork(nullptr, nullptr, [] { // The file is the parent's, and a lost thread may hold a mutex.
         auto& recorder = processWide<Recorder>();
+        std::construct_at(&recorder.writing_);
         std::construct_at(&recorder.mutex_);
         std::construct_at(&recorder.session_);
         processWide<Diversions>().count -= recorder.recording_.exchange(false) ? 1 : 0;
@@ -48,7 +49,7 @@ Recorder::Session::Session(const std::string& path) : file(System::File::toWrite
 }
 
 void Recorder::start(const std::string& path) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(writing_, mutex_);
     end();
     session_ = std::make_unique<Session>(path);
     recording_ = true;
@@ -56,37 +57,69 @@ void Recorder::start(const std::string& path) {
 }
 
 void Recorder::stop() noexcept {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(writing_, mutex_);
     end();
 }
 
 void Recorder::end() noexcept {
+    try {
+        if (session_) {
+            session_->write(session_->unwritten);
+        }
+    } catch (const std::exception& error) {
+        complain(error);
+    }
+    written_ = events_;
     session_.reset();
     processWide<Diversions>().count -= recording_.exchange(false) ? 1 : 0;
 }
 
+// A call returns only once its event is in the file, but one thread's write serves all that wait.
 // A full disk ends the recording, and not the program.
 template <class Write> void Recorder::record(Write write) noexcept {
     if (!recording_.load(std::memory_order_relaxed)) {
         return;
     }
-    const auto lock = lockBriefly(mutex_);
     try {
-        if (recording_) {
-            session_ = session_ ? std::move(session_) : std::make_unique<Session>(pendingPath_);
+        std::uint64_t event = 0;
+        if (const auto lock = lockBriefly(mutex_); recording_) {
+            if (!session_) {
+                session_ = std::make_unique<Session>(pendingPath_);
+            }
             write(*session_);
+            event = ++events_;
+        }
+        const auto served = [&] { return written_ >= event; };
+        if (const auto lock = lockBriefly(writing_, served); !served()) {
+            flush();
         }
     } catch (const std::exception& error) {
         complain(error);
-        end();
+        stop();
     }
 }
 
-std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::string& name) const {
+void Recorder::flush() {
+    auto lock = lockBriefly(mutex_);
+    const std::uint64_t events = events_;
+    const std::string text = std::exchange(session_->unwritten, {});
+    lock.unlock();
+    session_->write(text);
+    written_ = events;
+}
+
+void Recorder::Session::write(std::string_view text) {
+    if (std::exchange(intact, false)) {
+        file.append(text);
+        intact = true;
+    }
+}
+
+std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::string& name) {
     const auto [entry, fresh] = names.try_emplace(name, names.size() + 1);
     if (fresh) {
         const auto quoted = nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-        file.append(fmt::format("{} {} {}\n", kind, entry->second, quoted));
+        unwritten += fmt::format("{} {} {}\n", kind, entry->second, quoted);
     }
     return entry->second;
 }
@@ -101,7 +134,7 @@ void Recorder::allocated(const std::string& pool, const void* pointer, std::size
         const std::size_t memory = session.numberOf('m', session.pools, pool);
         const std::size_t budget =
             currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
-        session.file.append(fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget));
+        session.unwritten += fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget);
         session.live[pointer] = session.allocations++;
     });
 }
@@ -109,13 +142,13 @@ void Recorder::allocated(const std::string& pool, const void* pointer, std::size
 void Recorder::freed(const void* pointer, const Timeline& timeline) noexcept {
     record([&](Session& session) {
         if (const auto block = session.live.extract(pointer)) {
-            session.file.append(fmt::format("f {} {}\n", block.mapped(), session.numberOf(timeline)));
+            session.unwritten += fmt::format("f {} {}\n", block.mapped(), session.numberOf(timeline));
         }
     });
 }
 
 void Recorder::stepEnded() noexcept {
-    record([](Session& session) { session.file.append("s\n"); });
+    record([](Session& session) { session.unwritten += "s\n"; });
 }
 
 } // namespace Detail

@@ -28,10 +28,13 @@ private:
 
     struct Session {
         explicit Session(const std::string& path);
-        std::size_t numberOf(char kind, Names& names, const std::string& name) const;
+        void write(std::string_view text);
+        std::size_t numberOf(char kind, Names& names, const std::string& name);
         std::size_t numberOf(const Timeline& timeline);
 
         System::File file;
+        bool intact = true; ///< No write has failed. After one, more events would leave a gap.
+        std::string unwritten;
         std::size_t allocations = 0;
         std::unordered_map<const void*, std::size_t> live;
         std::unordered_map<const Timeline*, std::size_t> streams;
@@ -40,11 +43,15 @@ private:
     };
 
     template <class Write> void record(Write write) noexcept;
+    void flush();
     void end() noexcept;
 
     std::string pendingPath_; ///< The environment's. It is opened at the first event.
     std::atomic<bool> recording_{false};
-    std::mutex mutex_;
+    alignas(64) std::atomic<std::uint64_t> written_{0}; ///< So many events are in the file.
+    alignas(64) std::mutex writing_; ///< Guards the file. Taken first; a session ends only under both.
+    alignas(64) std::mutex mutex_;
+    std::uint64_t events_ = 0;
     std::unique_ptr<Session> session_;
 };
 
