@@ -170,6 +170,18 @@ TEST_F(SimulatedResource, AWarmPairMakesNoCudaCall) {
     }
 }
 
+TEST_F(SimulatedResource, ATimelineDiesWithoutACudaCallSinceALanesLockMayBeHeld) {
+    std::shared_ptr<Timeline> timeline;
+    {
+        const Stream stream;
+        timeline = StreamRef(stream).timeline()->shared_from_this();
+    }
+    ASSERT_EQ(timeline.use_count(), 1);
+    const std::uint64_t calls = machine().calls;
+    timeline.reset();
+    EXPECT_EQ(machine().calls, calls);
+}
+
 TEST_F(SimulatedResource, TheTraitsBindAUsersBackEndToItsDevice) {
     MallocResource resource{1};
     const TensorBuffer<float, MallocResource> buffer(10, resource);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Cuda/SpareEvents.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -16,7 +16,7 @@ public:
     ~EventFences() {
         for (const Slot& slot : slots_) {
             if (slot.event != nullptr) {
-                context_->dispose([event = slot.event] { return driver().EventDestroy(event); });
+                processWide<SpareEvents>().give(*context_, slot.event);
             }
         }
     }
@@ -25,8 +25,7 @@ public:
     template <class Record> CUresult record(Timeline::Ticket ticket, Record recordEvent) {
         const std::size_t index = std::min<std::size_t>(pending_, 1);
         Slot& slot = slots_[index];
-        CUresult result =
-            slot.event != nullptr ? CUDA_SUCCESS : driver().EventCreate(&slot.event, CU_EVENT_DISABLE_TIMING);
+        CUresult result = slot.event != nullptr ? CUDA_SUCCESS : processWide<SpareEvents>().take(*context_, slot.event);
         if (result == CUDA_SUCCESS) {
             result = recordEvent(slot.event);
         }

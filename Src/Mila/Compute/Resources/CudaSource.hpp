@@ -1,7 +1,7 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Cuda/SpareEvents.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
 
@@ -19,7 +19,10 @@ public:
     /// Lets kernels on another device reach the memory, where they cannot already.
     virtual void allowPeer(int /*peer*/) {}
 
-    void tidy() noexcept override { retryDisposals(); }
+    void tidy() noexcept override {
+        processWide<SpareEvents>().destroyAll();
+        retryDisposals();
+    }
 
     std::optional<std::size_t> freeBytes() override {
         std::size_t free = 0;
