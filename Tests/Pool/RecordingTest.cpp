@@ -86,6 +86,37 @@ TEST(Recording, EndsWithAFullDiskAndLeavesAWholeTrace) {
     EXPECT_EXIT(fillDisk(), testing::ExitedWithCode(0), "not recording: cannot write");
 }
 
+TEST(Recording, AFailedWriteLeavesNoGapAndSparesTheNextRecording) {
+    const TemporaryFile failing;
+    const TemporaryFile next;
+    const auto restartWhileFailing = [&] {
+        static std::atomic<bool> refused = false;
+        std::signal(SIGXFSZ, [](int /*signal*/) { refused = true; });
+        startRecording(failing.path);
+        const std::string before = readFile(failing.path, mebi);
+        rlimit usual{};
+        getrlimit(RLIMIT_FSIZE, &usual);
+        const rlimit full{before.size(), usual.rlim_max};
+        setrlimit(RLIMIT_FSIZE, &full);
+        flockfile(stderr); // Holds the thread between its failure and the recording's end.
+        std::thread failer(recordStep);
+        while (!refused) {
+            std::this_thread::yield();
+        }
+        setrlimit(RLIMIT_FSIZE, &usual);
+        recordStep();
+        startRecording(next.path);
+        funlockfile(stderr);
+        failer.join();
+        recordStep();
+        const bool right = readFile(failing.path, mebi) == before && readFile(next.path, mebi) == before + "s\n";
+        std::remove(failing.path.c_str());
+        std::remove(next.path.c_str());
+        _exit(right ? 0 : 1);
+    };
+    EXPECT_EXIT(restartWhileFailing(), testing::ExitedWithCode(0), "not recording: cannot write");
+}
+
 TEST(Recording, LeavesOutAForkedChild) {
     const TemporaryFile file;
     startRecording(file.path);

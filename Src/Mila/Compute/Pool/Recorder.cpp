@@ -51,6 +51,7 @@ Recorder::Session::Session(const std::string& path) : file(System::File::toWrite
 void Recorder::start(const std::string& path) {
     const std::scoped_lock lock(writing_, mutex_);
     end();
+    ++starts_;
     session_ = std::make_unique<Session>(path);
     recording_ = true;
     ++processWide<Diversions>().count;
@@ -80,9 +81,11 @@ template <class Write> void Recorder::record(Write write) noexcept {
     if (!recording_.load(std::memory_order_relaxed)) {
         return;
     }
+    std::uint64_t starts = 0;
     try {
         std::uint64_t event = 0;
         if (const auto lock = lockBriefly(mutex_); recording_) {
+            starts = starts_;
             if (!session_) {
                 session_ = std::make_unique<Session>(pendingPath_);
             }
@@ -95,7 +98,9 @@ template <class Write> void Recorder::record(Write write) noexcept {
         }
     } catch (const std::exception& error) {
         complain(error);
-        stop();
+        if (const std::scoped_lock lock(writing_, mutex_); starts == starts_) { // Or another has begun meanwhile.
+            end();
+        }
     }
 }
 

@@ -52,6 +52,7 @@ private:
     alignas(64) std::mutex writing_; ///< Guards the file. Taken first; a session ends only under both.
     alignas(64) std::mutex mutex_;
     std::uint64_t events_ = 0;
+    std::uint64_t starts_ = 0;
     std::unique_ptr<Session> session_;
 };
 
