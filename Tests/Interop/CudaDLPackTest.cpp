@@ -89,6 +89,27 @@ TEST_F(DLPack, ALaterExportLeavesAnEarlierConsumerWaiting) {
     EXPECT_TRUE(gate.open());
 }
 
+TEST_F(DLPack, AnExportInACaptureOrdersTheGraphAndLeavesLaterExportsAlone) {
+    const Stream producer;
+    const Stream consumer;
+    const auto buffer = std::make_shared<Bytes>(mebi, Device(), producer);
+    const auto handOver = [&](const Stream& from, const Stream& to) {
+        DLManagedTensorVersioned* exported = toDLPack(buffer, from, to);
+        exported->deleter(exported);
+    };
+    handOver(producer, consumer);
+    const Graph graph(producer.get(), [&] {
+        Gpu::write(buffer->data(), mebi, 5, producer.get());
+        handOver(producer, consumer);
+        Gpu::check(buffer->data(), mebi, 5, consumer.get());
+        handOver(consumer, producer);
+    });
+    graph.launch(producer.get());
+    handOver(producer, consumer);
+    Gpu::check(buffer->data(), mebi, 5, consumer.get());
+    consumer.synchronize();
+}
+
 TEST_F(DLPackFaults, Scenario30_ExportedMemoryLivesUntilTheDeleterAndTheConsumersWork) {
     const Stream producer;
     const RawStream unannounced;

@@ -193,6 +193,7 @@ with cupy.cuda.Stream(non_blocking=True):
         freeing = threading.Thread(target=cupy.cuda.runtime.free, args=(plain,))
         freeing.start()
         time.sleep(0.1)
+        assert freeing.is_alive()
         while freeing.is_alive():
             cupy.empty(9)
 """

@@ -8,24 +8,33 @@
 namespace Mila::Dnn::Compute::Detail {
 
 /// Locks a mutex that is mostly held for less time than sleeping on it would take.
-/// The result may hold nothing, if `needless()` becomes true meanwhile.
-template <class Needless> std::unique_lock<std::mutex> lockBriefly(std::mutex& mutex, const Needless& needless) {
+/// The result may hold nothing, if `needless()` becomes true meanwhile. Where the holder's work is likely to make
+/// that so, rare tries let it serve more threads at once.
+template <class Needless>
+std::unique_lock<std::mutex> lockBriefly(std::mutex& mutex, const Needless& needless, unsigned spinsPerTry = 32) {
     constexpr std::chrono::microseconds patience{100};
     const auto now = std::chrono::steady_clock::now;
     std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock) {
-        for (const auto until = now() + patience; now() < until; System::spinOnce()) {
-            if (needless() || lock.try_lock()) {
+    if (lock) {
+        return lock;
+    }
+    for (const auto until = now() + patience; now() < until;) {
+        for (unsigned spin = 0; spin < spinsPerTry; ++spin) {
+            if (needless()) {
                 return lock;
             }
+            System::spinOnce();
         }
-        lock.lock();
+        if (lock.try_lock()) {
+            return lock;
+        }
     }
+    lock.lock();
     return lock;
 }
 
 inline std::unique_lock<std::mutex> lockBriefly(std::mutex& mutex) {
-    return lockBriefly(mutex, [] { return false; });
+    return lockBriefly(mutex, [] { return false; }, 1);
 }
 
 } // namespace Mila::Dnn::Compute::Detail

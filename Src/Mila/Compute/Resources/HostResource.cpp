@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Resources/HostResource.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -5,7 +6,6 @@ namespace Mila::Dnn::Compute {
 constinit thread_local Timeline* HostResource::threadTimeline = nullptr;
 
 Timeline& HostResource::timeline() const {
-    thread_local bool ended = false;
     struct Owner {
         std::shared_ptr<Timeline> timeline = std::make_shared<HostTimeline>();
 
@@ -14,16 +14,12 @@ Timeline& HostResource::timeline() const {
         Owner& operator=(const Owner&) = delete;
 
         ~Owner() {
-            ended = true;
             threadTimeline = nullptr;
             timeline->close();
         }
     };
-    if (ended) {
-        return pool().everything();
-    }
-    thread_local const Owner owner;
-    return *owner.timeline;
+    const Owner* owner = Detail::perThread<Owner>();
+    return owner != nullptr ? *owner->timeline : pool().everything();
 }
 
 void HostResource::deallocateSlowly(void* pointer, std::size_t bytes) const noexcept {

@@ -134,8 +134,8 @@ struct Fill {
                 std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
             std::fill_n(pattern.get(), count, value);
             CopyParts(plan, count * sizeof(T)).forEach([&](std::size_t /*in*/, std::size_t at, const CopyPlan& part) {
-                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at,
-                                      part.withDense(&CopyPlan::Axis::fromStep), stream);
+                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {part.runBytes, {}},
+                                      stream);
             });
         }
     }
