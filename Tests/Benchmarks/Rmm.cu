@@ -13,7 +13,7 @@
 namespace {
 
 template <class Resource> struct OnResource : RawStreams {
-    OnResource(std::size_t count, Resource made) : RawStreams(count), resource(std::move(made)) {}
+    OnResource(std::size_t count, Resource&& made) : RawStreams(count), resource(std::move(made)) {}
     void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
         resource.deallocate(streams[stream], block, bytes, 256);

@@ -70,8 +70,8 @@ TEST(Recording, HasEachThreadsEventInTheFileWhenItsCallReturns) {
 }
 
 TEST(Recording, EndsWithAFullDiskAndLeavesAWholeTrace) {
-    const TemporaryFile file;
-    const auto fillDisk = [&] {
+    const auto fillDisk = [] {
+        const TemporaryFile file;
         startRecording(file.path);
         const rlimit small{4096, 4096};
         std::signal(SIGXFSZ, SIG_IGN);
@@ -79,17 +79,16 @@ TEST(Recording, EndsWithAFullDiskAndLeavesAWholeTrace) {
         for (int pair = 0; pair < 1000; ++pair) {
             const TensorBuffer<char, CpuMemoryResource> buffer(5);
         }
-        const bool whole = readTrace(file.path).allocations() > 100 && !CpuMemoryResource().pool().diverted();
-        std::remove(file.path.c_str());
-        _exit(whole ? 0 : 1);
+        EXPECT_GT(readTrace(file.path).allocations(), 100U);
+        EXPECT_FALSE(CpuMemoryResource().pool().diverted());
     };
-    EXPECT_EXIT(fillDisk(), testing::ExitedWithCode(0), "not recording: cannot write");
+    inFreshProcess(fillDisk, "not recording: cannot write");
 }
 
 TEST(Recording, AFailedWriteLeavesNoGapAndSparesTheNextRecording) {
-    const TemporaryFile failing;
-    const TemporaryFile next;
-    const auto restartWhileFailing = [&] {
+    const auto restartWhileFailing = [] {
+        const TemporaryFile failing;
+        const TemporaryFile next;
         static std::atomic<bool> refused = false;
         std::signal(SIGXFSZ, [](int /*signal*/) { refused = true; });
         startRecording(failing.path);
@@ -109,12 +108,10 @@ TEST(Recording, AFailedWriteLeavesNoGapAndSparesTheNextRecording) {
         funlockfile(stderr);
         failer.join();
         recordStep();
-        const bool right = readFile(failing.path, mebi) == before && readFile(next.path, mebi) == before + "s\n";
-        std::remove(failing.path.c_str());
-        std::remove(next.path.c_str());
-        _exit(right ? 0 : 1);
+        EXPECT_EQ(readFile(failing.path, mebi), before);
+        EXPECT_EQ(readFile(next.path, mebi), before + "s\n");
     };
-    EXPECT_EXIT(restartWhileFailing(), testing::ExitedWithCode(0), "not recording: cannot write");
+    inFreshProcess(restartWhileFailing, "not recording: cannot write");
 }
 
 TEST(Recording, LeavesOutAForkedChild) {
