@@ -15,7 +15,8 @@ endif()
 # Always static: every shared object that links it finds the same pools at run time.
 add_library(MilaComputeCore STATIC ${sources})
 set_target_properties(MilaComputeCore PROPERTIES OUTPUT_NAME mila-compute EXPORT_NAME Core POSITION_INDEPENDENT_CODE ON
-                      CXX_SCAN_FOR_MODULES OFF ${compileTogether})
+                      CXX_SCAN_FOR_MODULES OFF CXX_VISIBILITY_PRESET hidden ${compileTogether})
+set_source_files_properties(${root}/Cuda/GraphGuard.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_features(MilaComputeCore PUBLIC cxx_std_20)
 math(EXPR release "${PROJECT_VERSION_MAJOR} * 10000 + ${PROJECT_VERSION_MINOR} * 100 + ${PROJECT_VERSION_PATCH}")
 target_compile_definitions(MilaComputeCore PRIVATE MILA_COMPUTE_RELEASE="${release}")
@@ -29,18 +30,16 @@ target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-znodelete>")
 
 if(MilaCompute_HAS_CUDA)
   target_include_directories(MilaComputeCore SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  # Intercepts.cpp says why.
-  set(withStream cudaStreamBeginCapture cudaStreamBeginCaptureToGraph cudaStreamEndCapture cudaGraphInstantiateWithParams
-                 cuStreamBeginCapture_v2 cuStreamBeginCaptureToGraph cuStreamEndCapture cuGraphInstantiateWithParams)
+  # Cuda/GraphGuard.cpp says what these are for. A target with the property MILA_COMPUTE_UNGUARDED goes without.
+  set(withStream cudaStreamEndCapture cudaGraphInstantiateWithParams cuStreamEndCapture cuGraphInstantiateWithParams)
   list(TRANSFORM withStream APPEND _ptsz OUTPUT_VARIABLE wraps)
   list(APPEND wraps ${withStream}
-       cudaDeviceReset cudaStreamDestroy cudaGraphInstantiate cudaGraphInstantiateWithFlags cudaGraphExecUpdate
+       cudaGraphCreate cudaGraphClone cudaGraphInstantiate cudaGraphInstantiateWithFlags cudaGraphExecUpdate
        cudaGraphDestroy cudaGraphExecDestroy
-       cuDevicePrimaryCtxReset_v2 cuStreamDestroy_v2 cuGraphInstantiateWithFlags cuGraphExecUpdate_v2
-       cuGraphDestroy cuGraphExecDestroy)
+       cuGraphCreate cuGraphClone cuGraphInstantiateWithFlags cuGraphExecUpdate_v2 cuGraphDestroy cuGraphExecDestroy)
   list(TRANSFORM wraps PREPEND --wrap=)
-  list(APPEND wraps --undefined=__wrap_cudaDeviceReset)
-  list(TRANSFORM wraps REPLACE ".+" "$<HOST_LINK:LINKER:\\0>")
+  list(APPEND wraps --undefined=__wrap_cudaGraphDestroy)
+  list(TRANSFORM wraps REPLACE ".+" "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:MILA_COMPUTE_UNGUARDED>>>:$<HOST_LINK:LINKER:\\0>>")
   target_link_options(MilaComputeCore INTERFACE ${wraps})
 endif()
 

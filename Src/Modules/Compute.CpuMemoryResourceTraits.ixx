@@ -1,4 +1,5 @@
 module;
+#define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
 
 export module Compute.CpuMemoryResourceTraits;

@@ -1,4 +1,5 @@
 module;
+#define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
@@ -8,7 +9,6 @@ export module Compute.CudaDeviceMemoryResourceTraits;
 export import Compute.Pool;
 
 export namespace Mila::Dnn::Compute {
-using Compute::announceCapture;
 using Compute::CudaDeviceMemoryResource;
 using Compute::CudaError;
 using Compute::CudaManagedMemoryResource;

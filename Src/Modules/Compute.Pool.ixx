@@ -1,4 +1,5 @@
 module;
+#define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Pool/Recording.hpp>
 #include <Mila/Compute/Resources/HostResource.hpp>
 

@@ -1,4 +1,5 @@
 module;
+#define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Tensor/Tensor.hpp>
 
 export module Compute.Tensor;

@@ -1,4 +1,5 @@
 module;
+#define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Tensor/TensorAllocator.hpp>
 
 export module Compute.TensorAllocator;

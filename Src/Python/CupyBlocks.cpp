@@ -49,75 +49,129 @@ private:
     PyThreadState* state_ = PyEval_SaveThread();
 };
 
-/// The default stream is never destroyed or captured, so it can take the fast path. Python's lock guards this.
-StreamRef refOf(CUstream_st* handle, int device) {
-    static auto* const adopted = new std::map<int, Stream>;
-    if (handle != nullptr) {
-        return handle;
+/// What CuPy has on one device. Python's lock guards it.
+struct Device {
+    static Device& current() {
+        static auto* const all = new std::map<int, Device>;
+        const int ordinal = currentDevice();
+        return all->try_emplace(ordinal, ordinal).first->second;
     }
-    if (!adopted->contains(device)) {
-        adopted->emplace(device, Stream::adopt(handle, device));
+
+    explicit Device(int ordinal) : resource(ordinal), legacy(Stream::adopt(nullptr, ordinal)) {
+        resource.enablePeerAccess(); // CuPy turns it on with CUDA's own call.
     }
-    return adopted->at(device);
+
+    CudaDeviceMemoryResource resource;
+    Stream legacy; ///< It is never destroyed or captured, so it can take the fast path.
+    std::size_t live = 0; ///< Rounded, as CuPy counts against its limit.
+};
+
+/// The places in the tuple that `bind` is given.
+enum Hook : std::uint8_t {
+    currentStream,
+    handleName,
+    deviceName,
+    streamType,
+    defaultHandle,
+    unownedMemory,
+    memoryPointer,
+    nothing,
+    currentLimit,
+    collect,
+    refuse
+};
+
+struct Hooks {
+    PyObject* operator[](Hook which) const { return PyTuple_GetItem(tuple, which); }
+    PyObject* tuple;
+};
+
+template <class Number> Number checked(Number converted) {
+    return PyErr_Occurred() == nullptr ? converted : throw Raised();
 }
 
-/// CuPy holds it for as long as an array uses the memory, and it holds the stream for the free.
-struct ArrayMemory {
-    ArrayMemory(Object current, CUstream_st* raw) : stream(std::move(current)), handle(refOf(raw, resource.device())) {}
+/// CuPy holds it for as long as an array uses the memory.
+class ArrayMemory {
+public:
+    explicit ArrayMemory(Hooks hooks) {
+        Object stream = call(hooks[currentStream]);
+        void* raw = checked(PyLong_AsVoidPtr(owned(PyObject_GetAttr(stream.get(), hooks[handleName])).get()));
+        auto* handle = static_cast<CUstream_st*>(raw != nullptr ? raw : PyLong_AsVoidPtr(hooks[defaultHandle]));
+        handle_ = StreamRef(handle) == StreamRef(nullptr) ? StreamRef(device_->legacy) : handle;
+        if (handle_.link() == nullptr &&
+            PyType_IsSubtype(Py_TYPE(stream.get()), reinterpret_cast<PyTypeObject*>(hooks[streamType])) != 0 &&
+            checked(PyLong_AsLong(owned(PyObject_GetAttr(stream.get(), hooks[deviceName])).get())) >= 0) {
+            owner_ = std::move(stream);
+        }
+    }
+
     ArrayMemory(const ArrayMemory&) = delete;
     ArrayMemory& operator=(const ArrayMemory&) = delete;
 
     ~ArrayMemory() {
-        if (!resource.tryDeallocateAsync(pointer, unknownSize, handle)) {
+        device_->live -= charged_;
+        if (!owner_) {
+            device_->resource.deallocateOnOwnStream(pointer_, unknownSize, handle_);
+        } else if (!device_->resource.tryDeallocateAsync(pointer_, unknownSize, handle_)) {
             const Unlocked unlocked;
-            resource.deallocateAsync(pointer, unknownSize, handle);
+            device_->resource.deallocateAsync(pointer_, unknownSize, handle_);
         }
     }
 
-    void allocate(std::size_t bytes) {
-        pointer = resource.tryAllocateAsync(bytes, handle);
-        if (pointer == nullptr) {
-            const Unlocked unlocked;
-            pointer = resource.allocateAsync(bytes, handle);
+    /// False if the pool has run out, or CuPy would pass its own limit. Zero is none.
+    bool allocate(std::size_t bytes, std::size_t limit) {
+        const std::size_t rounded = std::max(bytes, Detail::roundUp(bytes, Detail::cudaAlignment));
+        if (limit != 0 && rounded > limit - std::min(limit, device_->live)) {
+            return false;
         }
+        device_->live += charged_ = rounded;
+        try {
+            if (pointer_ = device_->resource.tryAllocateAsync(bytes, handle_); pointer_ == nullptr) {
+                const Unlocked unlocked;
+                pointer_ = device_->resource.allocateAsync(bytes, handle_);
+            }
+        } catch (const OutOfMemory&) {
+            device_->live -= std::exchange(charged_, 0);
+        }
+        return pointer_ != nullptr;
     }
 
-    Object stream;
-    CudaDeviceMemoryResource resource;
-    StreamRef handle;
-    void* pointer = nullptr;
+    [[nodiscard]] void* pointer() const noexcept { return pointer_; }
+    [[nodiscard]] const Device& device() const noexcept { return *device_; }
+
+private:
+    Device* device_ = &Device::current();
+    StreamRef handle_;
+    Object owner_; ///< Of the handle, if that is CuPy's. Any other may be gone at the free, or mean another thread's
+                   ///< stream.
+    void* pointer_ = nullptr;
+    std::size_t charged_ = 0;
 };
 
-/// The places in the tuple that `bind` is given.
-enum Hook : std::uint8_t { currentStream, handleName, unownedMemory, memoryPointer, refuse };
-
-Object allocateFor(PyObject* hooks, const Object& size) {
-    const auto hook = [hooks](Hook which) { return PyTuple_GetItem(hooks, which); };
-    Object stream = call(hook(currentStream));
-    void* handle = PyLong_AsVoidPtr(owned(PyObject_GetAttr(stream.get(), hook(handleName))).get());
-    const std::size_t bytes = PyLong_AsSize_t(size.get());
-    if (PyErr_Occurred() != nullptr) {
-        throw Raised();
+Object allocateFor(Hooks hooks, const Object& size) {
+    const std::size_t bytes = checked(PyLong_AsSize_t(size.get()));
+    if (bytes == 0) {
+        return call(hooks[nothing]);
     }
-    auto fresh = std::make_unique<ArrayMemory>(std::move(stream), static_cast<CUstream_st*>(handle));
-    try {
-        fresh->allocate(bytes);
-    } catch (const OutOfMemory& error) {
-        return call(hook(refuse), size, owned(PyLong_FromSize_t(error.figures().liveBytes)));
+    const Object limit = call(hooks[currentLimit]);
+    const std::size_t most = checked(PyLong_AsSize_t(limit.get()));
+    auto fresh = std::make_unique<ArrayMemory>(hooks);
+    if (!fresh->allocate(bytes, most) && (call(hooks[collect]), !fresh->allocate(bytes, most))) {
+        return call(hooks[refuse], size, owned(PyLong_FromSize_t(fresh->device().live)), limit);
     }
     const Object owner = owned(PyCapsule_New(fresh.get(), nullptr, [](PyObject* capsule) {
         delete static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
     }));
     const ArrayMemory& memory = *fresh.release();
-    return call(hook(memoryPointer),
-                call(hook(unownedMemory), owned(PyLong_FromVoidPtr(memory.pointer)), size, owner,
-                     owned(PyLong_FromLong(memory.resource.device()))),
+    return call(hooks[memoryPointer],
+                call(hooks[unownedMemory], owned(PyLong_FromVoidPtr(memory.pointer())), size, owner,
+                     owned(PyLong_FromLong(memory.device().resource.device()))),
                 owned(PyLong_FromLong(0)));
 }
 
 PyObject* allocate(PyObject* hooks, PyObject* size) noexcept {
     try {
-        return allocateFor(hooks, owned(PyNumber_Index(size))).release();
+        return allocateFor({hooks}, owned(PyNumber_Index(size))).release();
     } catch (const Raised&) {
         return nullptr;
     } catch (const std::exception& error) {

@@ -24,12 +24,6 @@ extern "C" {
 
 const char* milaUseInPyTorch() { return reporting(Mila::Python::useInPyTorch); }
 
-/// Sets `notice` if it is null, and else ends that one.
-const char* milaToggleCapture(std::shared_ptr<void>** notice) {
-    return reporting(
-        [=] { delete std::exchange(*notice, *notice == nullptr ? new auto(announceCapture()) : nullptr); });
-}
-
 const char* milaTrim(int device) {
     return reporting([=] { CudaDeviceMemoryResource(device).trim(); });
 }

@@ -1,10 +1,13 @@
 // PyTorch's allocator interface, on the library's device pools.
 #include "TorchAllocator.hpp"
 
+#include "TorchGraphs.hpp"
+
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 
-#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
 
 #include <deque>
 
@@ -24,12 +27,6 @@ constexpr const char* graphAdvice = "use torch.cuda.graph, or a torch.compile mo
     C10_THROW_ERROR(NotImplementedError, c10::str("MilaCompute's allocator does not support ", feature, ": ", advice));
 }
 
-struct GraphPool {
-    int graphs = 0;
-    std::shared_ptr<void> memory;
-    std::shared_ptr<void> notice; ///< While one of them is captured.
-};
-
 struct Device {
     explicit Device(int ordinal) : resource(ordinal) {}
 
@@ -39,16 +36,18 @@ struct Device {
     std::atomic<std::int64_t> allocationsAtReset{0};
 };
 
-/// PyTorch never destroys its own streams, so they are adopted. Others' stay raw.
+// Trivially destructible, since tensors are freed as threads end.
+thread_local constinit std::optional<c10::Stream> lastKey;
+thread_local constinit const Stream* lastStream = nullptr;
+
+/// PyTorch's own streams are adopted. Others' stay raw.
 StreamRef const& refOf(c10::cuda::CUDAStream stream) {
     struct Adopted {
         std::mutex mutex;
         std::unordered_map<c10::Stream, Stream> all;
     };
     static auto* const adopted = new Adopted;
-    // Trivially destructible, since tensors are freed as threads end.
-    thread_local std::optional<c10::Stream> lastKey;
-    thread_local const Stream* last = nullptr;
+
     if (lastKey != stream.unwrap()) {
         const std::scoped_lock lock(adopted->mutex);
         auto known = adopted->all.find(stream);
@@ -56,14 +55,20 @@ StreamRef const& refOf(c10::cuda::CUDAStream stream) {
             known = adopted->all.emplace(stream, Stream::adopt(stream.stream(), stream.device_index())).first;
         }
         lastKey = stream;
-        last = &known->second;
+        lastStream = &known->second;
     }
-    return *last;
+    return *lastStream;
 }
 
 template <class Action> decltype(auto) onStream(c10::cuda::CUDAStream stream, Action action) {
-    const bool external = stream.id() != 0 && static_cast<Address>(stream.id()) == Detail::toAddress(stream.stream());
-    return external ? action(StreamRef(stream.stream())) : action(refOf(stream));
+    return isExternal(stream) ? action(StreamRef(stream.stream())) : action(refOf(stream));
+}
+
+/// Those of PyTorch's parts that hold tensors for others let go of what they can.
+bool freeMemoryElsewhere() {
+    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+    return std::ranges::count_if(registry->Keys(),
+                                 [=](const auto& name) { return registry->Create(name)->Execute(); }) != 0;
 }
 
 class Allocator final : public Torch::CUDAAllocator {
@@ -77,19 +82,26 @@ public:
     bool initialized() override { return !devices_.empty(); }
 
     void init(int count) override {
+        native_->init(count);
         while (std::ssize(devices_) < count) {
-            devices_.emplace_back(static_cast<int>(devices_.size()));
+            const auto device = static_cast<DeviceIndex>(devices_.size());
+            devices_.emplace_back(device);
+            if (const double fraction = Torch::CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
+                setMemoryFraction(fraction, device);
+            }
         }
     }
 
     c10::DataPtr allocate(std::size_t bytes) override {
+        if (!caching()) [[unlikely]] {
+            return native_->allocate(bytes);
+        }
         const DeviceIndex device = currentDevice();
-        void* pointer = onStream(c10::cuda::getCurrentCUDAStream(device),
-                                 [&](const StreamRef& stream) { return take(bytes, device, stream); });
+        void* pointer = takeOnCurrentStream(bytes, device);
         return {pointer, pointer, &release, c10::Device(c10::kCUDA, device)};
     }
 
-    void* raw_alloc(std::size_t bytes) override { return allocate(bytes).release_context(); }
+    void* raw_alloc(std::size_t bytes) override { return takeOnCurrentStream(bytes, currentDevice()); }
 
     void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
         return stream == c10::cuda::getCurrentCUDAStream().stream() ? raw_alloc(bytes)
@@ -97,7 +109,9 @@ public:
     }
 
     void raw_delete(void* pointer) override { release(pointer); }
-    [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release; }
+    [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
+        return caching() ? &release : native_->raw_deleter();
+    }
 
     using Torch::CUDAAllocator::recordStream;
     void recordStream(const c10::DataPtr& pointer, c10::cuda::CUDAStream user) override {
@@ -109,29 +123,20 @@ public:
     }
 
     void emptyCache(MempoolId_t /*pool*/) override {
+        if (initialized()) {
+            graphs_.dropFailed(c10::cuda::getDefaultCUDAStream());
+        }
         for (const Device& device : devices_) {
             device.resource.trim();
         }
     }
 
-    void beginAllocateToPool(DeviceIndex /*device*/, MempoolId_t id,
-                             std::function<bool(cudaStream_t)> filter) override {
-        const std::scoped_lock lock(mutex_);
-        GraphPool& pool = graphPools_[id];
-        pool.notice = Detail::announceSharedCapture(pool.memory, std::move(filter));
-        ++pool.graphs;
+    void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
+        graphs_.begin(pool, c10::cuda::getCurrentCUDAStream(device), std::move(filter));
     }
 
-    void endAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool) override {
-        const std::scoped_lock lock(mutex_);
-        graphPools_[pool].notice.reset();
-    }
-
-    void releasePool(DeviceIndex /*device*/, MempoolId_t pool) override {
-        if (const std::scoped_lock lock(mutex_); --graphPools_[pool].graphs <= 0) {
-            graphPools_.erase(pool);
-        }
-    }
+    void endAllocateToPool(DeviceIndex /*device*/, MempoolId_t pool) override { graphs_.end(pool); }
+    void releasePool(DeviceIndex /*device*/, MempoolId_t pool) override { graphs_.release(pool); }
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
         TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "a memory fraction must be from 0 to 1, not ", fraction);
@@ -173,7 +178,9 @@ public:
 
     void cacheInfo(DeviceIndex device, std::size_t* largestBlock) override {
         const MemoryStatistics now = at(device).resource.statistics();
-        *largestBlock = std::max(*largestBlock, getMemoryInfo(device).first + now.heldBytes - now.liveBytes);
+        const std::size_t most = std::min(getMemoryInfo(device).first + now.heldBytes,
+                                          at(device).resource.pool().limit().value_or(unknownSize));
+        *largestBlock = std::max(*largestBlock, most - std::min(most, now.liveBytes));
     }
 
     void attachOutOfMemoryObserver(Torch::OutOfMemoryObserver observer) override {
@@ -182,6 +189,7 @@ public:
     }
 
     void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
+        native_->enablePeerAccess(device, owner); // For memory that is not the pool's.
         at(owner).resource.enablePeerAccess(device);
     }
 
@@ -198,15 +206,12 @@ public:
     /// Tensors from other processes are theirs, and PyTorch's own allocator opens them.
     std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return native_->getIpcDevPtr(std::move(handle)); }
 
-    [[nodiscard]] bool isEnabled() const override { return true; }
+    [[nodiscard]] bool isEnabled() const override { return enabled_; }
     bool isHistoryEnabled() override { return false; }
     std::vector<Torch::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex /*device*/) override { return {}; }
 
-    void enable(bool caching) override {
-        if (!caching) {
-            refuse("turning caching off", "set MILA_COMPUTE_CHECK=1");
-        }
-    }
+    /// Without caching, PyTorch's own allocator calls `cudaMalloc` for each tensor.
+    void enable(bool enabled) override { native_->enable(enabled_ = enabled); }
 
     void recordHistory(bool enabled, Torch::CreateContextFn /*context*/, std::size_t /*entries*/,
                        Torch::RecordContext /*when*/, bool /*clear*/,
@@ -244,35 +249,54 @@ private:
         return devices_[static_cast<std::size_t>(device)];
     }
 
-    void* take(std::size_t bytes, DeviceIndex index, const StreamRef& stream) {
+    [[nodiscard]] bool caching() const noexcept {
+        return enabled_.load(std::memory_order_relaxed) && !uncachedByEnvironment_;
+    }
+
+    void* takeOnCurrentStream(std::size_t bytes, DeviceIndex device) {
+        const auto current = c10::cuda::getCurrentCUDAStream(device);
+        graphs_.dropFailed(current);
+        return onStream(current, [&](const StreamRef& stream) { return take(bytes, device, stream); });
+    }
+
+    void* take(std::size_t bytes, DeviceIndex index, const StreamRef& stream, bool mayRetry = true) {
         Device& device = at(index);
         try {
             void* pointer = bytes != 0 ? device.resource.allocateAsync(bytes, stream) : nullptr;
             device.bytesEver.fetch_add(static_cast<std::int64_t>(bytes), std::memory_order_relaxed);
+            if (const auto* tracer = c10::impl::GPUTrace::get_trace(); tracer != nullptr && bytes != 0) [[unlikely]] {
+                (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, Detail::toAddress(pointer));
+            }
             return pointer;
         } catch (const OutOfMemory& error) {
+            if (mayRetry && freeMemoryElsewhere()) {
+                return take(bytes, index, stream, false);
+            }
             ++device.failures;
             std::unique_lock lock(mutex_);
             const auto observers = observers_;
             lock.unlock();
             for (const auto& observer : observers) {
-                observer(index, bytes, CudaDeviceProps::of(index).totalGlobalMem,
+                observer(index, bytes, error.figures().limitBytes.value_or(CudaDeviceProps::of(index).totalGlobalMem),
                          error.figures().freeBytes.value_or(0));
             }
             C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. MilaCompute is ", error.what()));
         }
     }
 
-    // The pool waits for the block's own stream too, so the current one is always a safe one to name.
+    // A tensor belongs to the stream that it was made on, whichever is current when it goes.
     static void release(void* pointer) {
+        if (pointer == nullptr) {
+            return;
+        }
         Allocator& self = instance();
+        if (const auto* tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
+            (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, Detail::toAddress(pointer));
+        }
         try {
-            if (pointer != nullptr) {
-                const auto device = static_cast<DeviceIndex>(self.devices_.size() == 1 ? 0 : Detail::deviceOf(pointer));
-                onStream(c10::cuda::getCurrentCUDAStream(device), [&](const StreamRef& stream) {
-                    self.at(device).resource.deallocateAsync(pointer, unknownSize, stream);
-                });
-            }
+            const auto& memory = self.at(self.devices_.size() == 1 ? 0 : Detail::deviceOf(pointer)).resource;
+            lastStream != nullptr ? memory.deallocateOnOwnStream(pointer, unknownSize, *lastStream)
+                                  : memory.deallocateOnOwnStream(pointer, unknownSize);
         } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
             // CUDA has ended, by exit, fork or fault, and the memory with it.
         }
@@ -280,18 +304,28 @@ private:
 
     Torch::CUDAAllocator* native_ = Torch::get();
     std::deque<Device> devices_;
+    std::atomic<bool> enabled_{true};
+    const bool uncachedByEnvironment_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false);
+    TorchGraphs graphs_;
     std::mutex mutex_;
-    std::map<MempoolId_t, GraphPool> graphPools_;
     std::vector<Torch::OutOfMemoryObserver> observers_;
 };
 
 } // namespace
 
 void useInPyTorch() {
-    Allocator& ours = Allocator::instance();
-    if (Torch::get() != &ours && Torch::get()->initialized()) {
+    const std::string backend = Torch::get()->name();
+    if (backend == "mila_compute") {
+        return;
+    }
+    if (backend != "native") {
+        throw std::runtime_error("PyTorch is set to use another allocator, " + backend +
+                                 ": choose one, and take `backend:` out of PYTORCH_CUDA_ALLOC_CONF");
+    }
+    if (Torch::get()->initialized()) {
         throw std::runtime_error("PyTorch has already used CUDA: call mila_compute.use_in_pytorch() before that");
     }
+    Allocator& ours = Allocator::instance();
     Torch::allocator = &ours;
     c10::SetAllocator(c10::kCUDA, &ours);
 }

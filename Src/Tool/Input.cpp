@@ -50,6 +50,15 @@ Lines::Lines(std::string_view text) : rest_(text.substr(0, text.find_last_not_of
 }
 
 bool Lines::next() {
+    while (nextOrComment()) {
+        if (!comment_) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool Lines::nextOrComment() {
     while (!rest_.empty()) {
         if (rest_.front() == '\r' || rest_.front() == '\n') {
             rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : 1);
@@ -61,7 +70,8 @@ bool Lines::next() {
         if (line_.size() > longestLine) {
             fail(fmt::format("a line may have {} bytes at most", longestLine));
         }
-        if (const auto content = trimmed(line_, " \t,;\""); !content.empty() && content.front() != '#') {
+        if (const auto content = trimmed(line_, " \t,;\""); !content.empty()) {
+            comment_ = content.front() == '#';
             return true;
         }
     }
@@ -102,7 +112,7 @@ std::uint64_t Lines::number(std::string_view field, std::string_view what, std::
 }
 
 bool sameWord(std::string_view text, std::string_view lower) noexcept {
-    return std::ranges::equal(text, lower, {}, [](unsigned char c) { return std::tolower(c); });
+    return std::ranges::equal(text, lower, {}, lowerCase);
 }
 
 } // namespace Mila::Tool

@@ -17,7 +17,10 @@ class Lines {
 public:
     explicit Lines(std::string_view text);
 
+    /// Steps to the next line that is no comment; the second stops at those too.
     bool next();
+    bool nextOrComment();
+    [[nodiscard]] bool comment() const noexcept { return comment_; }
 
     /// Splits the line at any of `separators` outside double quotes, and trims each field.
     const std::vector<std::string_view>& split(std::string_view separators);
@@ -37,8 +40,14 @@ private:
     std::string_view rest_;
     std::string_view line_;
     std::size_t number_ = 1;
+    bool comment_ = false;
     std::vector<std::string_view> fields_;
 };
+
+/// Whatever the locale.
+constexpr char lowerCase(char letter) noexcept {
+    return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+}
 
 /// `lower` is in lower case.
 bool sameWord(std::string_view text, std::string_view lower) noexcept;

@@ -28,9 +28,7 @@ void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
     const auto is = [&](std::string_view letter, std::size_t plain, std::size_t full) {
         return sameWord(fields[0], letter) && fields.size() == (recorded ? full : plain);
     };
-    const auto stream = [&] {
-        return recorded ? (static_cast<void>(lines.number(fields[2], "a stream", anyNumber)), fields[2]) : "0";
-    };
+    const auto stream = [&] { return std::to_string(recorded ? lines.number(fields[2], "a stream", anyNumber) : 0); };
     if (is("a", 2, 5)) {
         const std::uint64_t bytes = lines.number(fields[1], "a size", Trace::largestBlock);
         const std::size_t memory = recorded ? lines.number(fields[3], "a memory", builder.memories.size() - 1) : 0;
@@ -48,26 +46,37 @@ void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
 
 } // namespace
 
-void readNativeTrace(Lines& lines, TraceBuilder& builder) {
+bool readRecordedTrace(Lines& lines, TraceBuilder& builder) {
+    if (!lines.next()) {
+        return false;
+    }
     const auto& header = lines.split(separators);
-    const bool recorded = header.size() == 2 && sameWord(header[0], "mila-trace");
-    if (!recorded) {
-        readEvent(lines, false, builder);
-    } else if (const auto version = lines.number(header[1], "the version", anyNumber);
-               version == 0 || version > newestVersion) {
+    if (header.size() != 2 || !sameWord(header[0], "mila-trace")) {
+        return false;
+    }
+    if (const auto version = lines.number(header[1], "the version", anyNumber);
+        version == 0 || version > newestVersion) {
         lines.fail(fmt::format("this MilaCompute reads version {} of the format, and a later one needs a newer release",
                                newestVersion));
     }
     while (lines.next()) {
         try {
-            readEvent(lines, recorded, builder);
+            readEvent(lines, true, builder);
         } catch (const std::invalid_argument&) {
-            if (!recorded || !lines.unterminated()) {
+            if (!lines.unterminated()) {
                 throw;
             }
             builder.trace.cutShort = true;
         }
     }
+    return true;
+}
+
+bool readPlainTrace(Lines& lines, TraceBuilder& builder) {
+    while (lines.next()) {
+        readEvent(lines, false, builder);
+    }
+    return true;
 }
 
 } // namespace Mila::Tool

@@ -62,7 +62,7 @@ template <class Allocator>
 ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trace, const ReplayOptions& options) {
     constexpr std::size_t eventsPerUpdate = 8192;
     Pool& pool = allocator.pool();
-    std::vector<void*> pointers(trace.allocations());
+    std::vector<void*> pointers(trace.blocks());
     const Detail::ScopeExit atEnd([&, earlierLimit = pool.limit()] {
         std::ranges::for_each(pointers, [&](void* pointer) { allocator.deallocate(pointer, unknownSize, 0); });
         pool.setLimit(earlierLimit);
@@ -82,7 +82,7 @@ ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trac
                 progress.show((pass + static_cast<double>(at) / static_cast<double>(count)) / options.passes);
             }
             result.passes.push_back(
-                {nanoseconds / static_cast<double>(trace.allocations()), pool.statistics().driverCalls - calls});
+                {nanoseconds / static_cast<double>(trace.blocks()), pool.statistics().driverCalls - calls});
         }
     } catch (const OutOfMemory& error) {
         result.refusal = error.what();

@@ -24,7 +24,7 @@ Profile profile(const Trace& trace, const ReplayOptions& options) {
     Profile result;
     DryRun run(trace.streams.size());
     run.pool().setLimit(options.limit ? options.limit : run.pool().limit());
-    std::vector<void*> pointers(trace.allocations());
+    std::vector<void*> pointers(trace.blocks());
     std::size_t live = 0;
     for (std::size_t done = 0; const Trace::Event& event : trace.events) {
         try {
@@ -123,7 +123,7 @@ std::string table(std::string_view title, std::string_view heads, std::vector<Ro
 }
 
 std::string peakTables(const Trace& trace, const Profile& profile) {
-    std::vector<const Trace::Event*> live(trace.allocations());
+    std::vector<const Trace::Event*> live(trace.blocks());
     for (const Trace::Event& event : std::span(trace.events).first(profile.eventsToPeak)) {
         live[event.block] = event.frees ? nullptr : &event;
     }

@@ -4,7 +4,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace Mila::Tool {
 namespace {
@@ -16,72 +18,167 @@ std::size_t columnOf(const std::vector<std::string_view>& header, std::string_vi
 
 /// One spelling for each address: lower case, with no prefix and no leading zeros.
 std::string addressOf(const Lines& lines, std::string_view field) {
-    std::string digits(sameWord(field, "(nil)") ? "" : field.substr(sameWord(field.substr(0, 2), "0x") ? 2 : 0));
-    if (field.empty() || !std::ranges::all_of(digits, [](unsigned char c) { return std::isxdigit(c) != 0; })) {
+    std::string digits(sameWord(field, "(nil)") ? "0" : field.substr(sameWord(field.substr(0, 2), "0x") ? 2 : 0));
+    if (digits.empty() || digits.find_first_not_of("0123456789abcdefABCDEF") != std::string::npos) {
         lines.fail("a pointer or a stream must be a hexadecimal number, as RMM wrote it");
     }
-    std::ranges::transform(digits, digits.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+    std::ranges::transform(digits, digits.begin(), lowerCase);
     digits.erase(0, digits.find_first_not_of('0'));
     return digits.empty() ? "0" : "0x" + digits;
 }
 
-} // namespace
-
-char rmmSeparator(Lines& lines) {
-    for (const char separator : {',', ';', '\t', '|'}) {
-        if (const auto& header = lines.split({&separator, 1}); columnOf(header, "action") < header.size()) {
-            return separator;
-        }
-    }
-    return 0;
+bool hasAction(const std::vector<std::string_view>& fields) {
+    constexpr std::size_t leastColumns = 4;
+    return fields.size() >= leastColumns && std::ranges::any_of(fields, [](std::string_view field) {
+               return sameWord(field, "allocate") || sameWord(field, "free") || sameWord(field, "allocate failure");
+           });
 }
 
-void readRmmLog(Lines& lines, char separator, TraceBuilder& builder) {
-    const auto header = lines.split({&separator, 1});
-    std::size_t columns = 0;
-    const auto need = [&](std::string_view name) {
-        if (columnOf(header, name) == header.size()) {
-            lines.fail(fmt::format("an RMM log needs a column named {:?}", name));
-        }
-        columns = std::max(columns, columnOf(header, name) + 1);
-        return columnOf(header, name);
-    };
-    const std::size_t action = need("action");
-    const std::size_t pointer = need("pointer");
-    const std::size_t size = need("size");
-    const std::size_t stream = need("stream");
+class RmmReader {
+public:
+    RmmReader(Lines& lines, char separator, TraceBuilder& builder)
+        : lines_(&lines), separator_(separator), builder_(&builder) {
+        readHeader();
+    }
 
-    std::unordered_map<std::string, std::uint32_t> live;
-    while (lines.next()) {
-        const auto& row = lines.split({&separator, 1});
-        if (row.size() < columns || row[columns - 1].empty()) {
-            builder.trace.cutShort = lines.unterminated();
-            if (!builder.trace.cutShort) {
-                lines.fail(fmt::format("a row needs {} columns", columns));
+    void readLine() {
+        const auto& row = split();
+        if (lines_->comment()) {
+            if (hasAction(row)) {
+                lines_->fail("this is a row, but starts as a comment does: remove it, or the #");
             }
-        } else if (sameWord(row[action], "allocate")) {
-            const std::uint64_t bytes = lines.number(row[size], "a size", Trace::largestBlock);
-            if (const std::string address = addressOf(lines, row[pointer]);
-                address != "0") { // Null answers a request for nothing.
-                const std::string queue = addressOf(lines, row[stream]);
-                // RMM logs a free before it frees, so a live address cannot come again.
-                if (!live.emplace(address, builder.allocate(bytes, queue)).second) {
-                    lines.fail("this pointer is still live: rows are missing, or out of order");
-                }
-            }
-        } else if (sameWord(row[action], "free")) {
-            const std::string address = addressOf(lines, row[pointer]);
-            if (const auto block = live.extract(address)) {
-                builder.free(block.mapped(), addressOf(lines, row[stream]));
-            } else if (address != "0") {
-                ++builder.trace.unmatchedFrees;
-            }
-        } else if (sameWord(row[action], "allocate failure")) {
-            ++builder.trace.failedAllocations;
-        } else if (!sameWord(row[action], "action")) { // Logs that were joined repeat the header.
-            lines.fail("the action must be `allocate`, `free` or `allocate failure`");
+        } else if (columnOf(row, "action") < row.size()) { // Logs that were joined repeat the header.
+            readHeader();
+        } else if (lines_->unterminated() && !whole(row)) {
+            builder_->trace.cutShort = true;
+        } else if (row.size() < needed_ ||
+                   std::ranges::any_of(row | std::views::drop(columns_), [](auto field) { return !field.empty(); })) {
+            lines_->fail(fmt::format("a row needs {} columns, as the header has", columns_));
+        } else {
+            readRow(row);
         }
     }
+
+private:
+    const std::vector<std::string_view>& split() { return lines_->split({&separator_, 1}); }
+
+    void readHeader() {
+        const auto& header = split();
+        columns_ = header.size();
+        needed_ = 0;
+        const auto need = [&](std::string_view name) {
+            if (columnOf(header, name) == header.size()) {
+                lines_->fail(fmt::format("an RMM log needs a column named {:?}", name));
+            }
+            needed_ = std::max(needed_, columnOf(header, name) + 1);
+            return columnOf(header, name);
+        };
+        action_ = need("action");
+        pointer_ = need("pointer");
+        size_ = need("size");
+        stream_ = need("stream");
+        thread_ = columnOf(header, "thread");
+        freed_.clear();
+    }
+
+    /// RMM ends each row, but an editor may drop the last ending. The stream must then be a known one, or as long as
+    /// those.
+    [[nodiscard]] bool whole(const std::vector<std::string_view>& row) const {
+        constexpr std::size_t defaultLength = 3; // "0x2"
+        constexpr std::size_t fullLength = 14; // Of an address in a usual heap.
+        if (row.size() < needed_ || row[needed_ - 1].empty()) {
+            return false;
+        }
+        const std::string_view stream = row[stream_];
+        std::size_t shortest = fullLength;
+        for (const std::string_view known : spellings_) {
+            shortest = known.size() > defaultLength ? std::min(shortest, known.size()) : shortest;
+        }
+        const bool begun =
+            std::ranges::any_of(spellings_, [&](std::string_view known) { return known.starts_with(stream); });
+        return stream_ + 1 != row.size() || spellings_.contains(stream) || (!begun && stream.size() >= shortest) ||
+               (spellings_.empty() && stream == "0");
+    }
+
+    /// The legacy stream has two handles, and the per-thread stream's is another stream in each thread.
+    std::string streamOf(const std::vector<std::string_view>& row) {
+        const std::string handle = addressOf(*lines_, row[stream_]);
+        spellings_.insert(row[stream_]);
+        if (handle == "0x2" && thread_ < std::min(columns_, row.size())) {
+            return fmt::format("default of thread {}", row[thread_]);
+        }
+        return handle == "0x1" ? "0" : handle;
+    }
+
+    void readRow(const std::vector<std::string_view>& row) {
+        const bool frees = sameWord(row[action_], "free");
+        if (!frees && !sameWord(row[action_], "allocate") && !sameWord(row[action_], "allocate failure")) {
+            lines_->fail("the action must be `allocate`, `free` or `allocate failure`");
+        }
+        const std::string stream = streamOf(row);
+        if (sameWord(row[action_], "allocate failure")) {
+            ++builder_->trace.failedAllocations;
+            return;
+        }
+        const std::uint64_t bytes = lines_->number(row[size_], "a size", Trace::largestBlock);
+        const std::string address = addressOf(*lines_, row[pointer_]);
+        if (address == "0") { // Null answers a request for nothing.
+            if (!frees && bytes != 0) {
+                lines_->fail("an allocation that has a size needs a pointer");
+            }
+        } else if (frees) {
+            free(address, bytes, stream);
+        } else if (!live_.emplace(address, builder_->allocate(bytes, stream))
+                        .second) { // RMM logs a free before it frees.
+            lines_->fail("this pointer is still live: rows are missing, or out of order");
+        }
+    }
+
+    void free(const std::string& address, std::uint64_t bytes, std::string_view stream) {
+        const bool seen = !freed_.insert(address).second;
+        if (const auto block = live_.extract(address)) {
+            builder_->free(block.mapped(), stream);
+        } else if (seen) {
+            lines_->fail("this pointer was freed before: rows are missing, or out of order");
+        } else {
+            builder_->freeEarlier(bytes, stream);
+        }
+    }
+
+    Lines* lines_;
+    char separator_;
+    TraceBuilder* builder_;
+    std::size_t columns_ = 0;
+    std::size_t needed_ = 0; ///< Up to the last column that is read.
+    std::size_t action_ = 0;
+    std::size_t pointer_ = 0;
+    std::size_t size_ = 0;
+    std::size_t stream_ = 0;
+    std::size_t thread_ = 0;
+    std::unordered_map<std::string, std::uint32_t> live_;
+    std::unordered_set<std::string> freed_;
+    std::unordered_set<std::string_view> spellings_; ///< Of streams.
+};
+
+} // namespace
+
+bool readRmmLog(Lines& lines, TraceBuilder& builder) {
+    constexpr int titleLines = 10;
+    for (int line = 0; line <= titleLines && lines.next(); ++line) {
+        for (const char separator : {',', ';', '\t', '|'}) {
+            const auto& fields = lines.split({&separator, 1});
+            if (hasAction(fields)) {
+                lines.fail("an RMM log's header must come before its rows");
+            }
+            if (fields.size() > 1 && columnOf(fields, "action") < fields.size()) {
+                for (RmmReader reader(lines, separator, builder); lines.nextOrComment();) {
+                    reader.readLine();
+                }
+                return true;
+            }
+        }
+    }
+    return false;
 }
 
 } // namespace Mila::Tool

@@ -27,7 +27,7 @@ std::string replayAsText(const Trace& trace, const ReplayResult& result) {
         text += count != 0 ? fmt::format("{}: {}\n", what, count) : "";
     };
     note(trace.liveAtEnd, "Blocks still live at the end, and freed there");
-    note(trace.unmatchedFrees, "Frees of blocks from before the recording, left out");
+    note(trace.unmatchedFrees, "Blocks from before the recording, live until their frees");
     note(trace.failedAllocations, "Failed allocations, left out");
     text += trace.cutShort ? "The file ends within an event, which was left out.\n" : "";
     if (!trace.otherMemories.empty()) {

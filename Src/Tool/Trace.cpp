@@ -37,6 +37,14 @@ void TraceBuilder::free(std::uint64_t block, std::string_view stream) {
     blocks_[block].live = false;
 }
 
+void TraceBuilder::freeEarlier(std::uint64_t bytes, std::string_view stream) {
+    const std::uint32_t block = allocate(bytes, stream);
+    earlier_.push_back(trace.events.back());
+    trace.events.pop_back();
+    free(block, stream);
+    ++trace.unmatchedFrees;
+}
+
 std::size_t TraceBuilder::choose(std::string_view memory) {
     std::vector<double> live(memories.size());
     std::vector<std::optional<double>> peak(memories.size());
@@ -66,6 +74,7 @@ std::size_t TraceBuilder::choose(std::string_view memory) {
 }
 
 Trace TraceBuilder::finish(std::string_view memory) && {
+    trace.events.insert(trace.events.begin(), earlier_.begin(), earlier_.end());
     const std::size_t chosen = choose(memory);
     std::vector<std::uint32_t> newNumber(blocks_.size());
     std::uint32_t count = 0;
@@ -96,17 +105,12 @@ Trace parseTrace(std::string_view text, std::string_view memory) {
         throw std::invalid_argument(
             "this is a pickle: convert a PyTorch snapshot with `python -m mila_compute SNAPSHOT TRACE`");
     }
-    constexpr int titleLines = 10;
     Lines lines(text);
     TraceBuilder builder(lines);
-    for (int line = 0; line <= titleLines && lines.next(); ++line) {
-        if (const char separator = rmmSeparator(lines); separator != 0) {
-            readRmmLog(lines, separator, builder);
-            return std::move(builder).finish(memory);
+    for (const auto read : {readRecordedTrace, readRmmLog, readPlainTrace}) {
+        if (lines = Lines(text); read(lines, builder)) {
+            break;
         }
-    }
-    if (lines = Lines(text); lines.next()) {
-        readNativeTrace(lines, builder);
     }
     return std::move(builder).finish(memory);
 }

@@ -34,11 +34,12 @@ struct Trace {
     std::vector<std::string> otherMemories;
 
     std::size_t liveAtEnd = 0;
-    std::size_t unmatchedFrees = 0; ///< Of blocks from before the recording.
+    std::size_t unmatchedFrees = 0; ///< Of blocks from before the recording, which are allocated first.
     std::size_t failedAllocations = 0;
     bool cutShort = false; ///< The file ends within an event.
 
-    [[nodiscard]] std::size_t allocations() const noexcept { return budgetOf.size(); }
+    [[nodiscard]] std::size_t blocks() const noexcept { return budgetOf.size(); }
+    [[nodiscard]] std::size_t allocations() const noexcept { return blocks() - unmatchedFrees; }
 };
 
 /// Makes the calls of some events, and returns the nanoseconds that they took. `pointers` has a place for each block.

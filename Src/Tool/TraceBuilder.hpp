@@ -17,6 +17,9 @@ public:
                            std::size_t budget = 0);
     void free(std::uint64_t block, std::string_view stream);
 
+    /// Frees a block that was made before the recording, and so was live from its start.
+    void freeEarlier(std::uint64_t bytes, std::string_view stream);
+
     Trace finish(std::string_view memory) &&;
 
     Trace trace;
@@ -35,14 +38,13 @@ private:
 
     const Lines* lines_;
     std::vector<Block> blocks_;
+    std::vector<Trace::Event> earlier_;
     std::map<std::string, std::uint16_t, std::less<>> streams_;
 };
 
-/// Each starts on the current line, which for a log is its header.
-void readNativeTrace(Lines& lines, TraceBuilder& builder);
-void readRmmLog(Lines& lines, char separator, TraceBuilder& builder);
-
-/// The separator, if the current line is an RMM log's header, and else 0.
-char rmmSeparator(Lines& lines);
+/// Each reads from the file's start, and is false if that is not of its kind.
+bool readRecordedTrace(Lines& lines, TraceBuilder& builder);
+bool readRmmLog(Lines& lines, TraceBuilder& builder);
+bool readPlainTrace(Lines& lines, TraceBuilder& builder);
 
 } // namespace Mila::Tool

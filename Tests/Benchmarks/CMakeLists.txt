@@ -32,7 +32,7 @@ mila_compute_add_program(bench-runtime Runtime.cpp)
 mila_compute_add_program(bench-tensors Tensors.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so ${dlpack})
 
 # The tests and examples that need a peer.
-mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp LINK MilaRmm GTest::gmock_main)
+mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp ../Interop/RealRmm.cpp LINK MilaRmm GTest::gmock_main)
 set(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/Peers)
 mila_compute_add_program(example-Rmm ${examples}/Rmm.cpp LINK MilaRmm)
 mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK MilaCublas)

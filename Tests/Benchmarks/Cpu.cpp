@@ -54,7 +54,7 @@ template <class Allocator> void benchCpu(std::string_view name, const NamedTrace
     }
     for (const auto& [traceName, trace] : traces) {
         Touching<Allocator> allocator;
-        std::vector<void*> pointers(trace.allocations());
+        std::vector<void*> pointers(trace.blocks());
         double nanoseconds = 0;
         for (int pass = 0; pass < 3; ++pass) {
             nanoseconds += Mila::Tool::play(trace.events, pointers, allocator);

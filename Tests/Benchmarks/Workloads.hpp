@@ -125,14 +125,14 @@ inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
 template <class Allocator> void benchTrace(std::string_view name, std::string_view traceName, const Trace& trace) {
     Allocator allocator(trace.streams.size());
     const double before = freeBytes();
-    std::vector<void*> pointers(trace.allocations());
+    std::vector<void*> pointers(trace.blocks());
     std::vector<double> passes;
     while (passes.size() < 5 || std::accumulate(passes.begin() + 2, passes.end(), 0.0) < 4e7) {
         passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
     }
     report("first pass, ms", traceName, name, passes[0] / 1e6);
     report("warm pair, ns", traceName, name,
-           median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.allocations()));
+           median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.blocks()));
     if (const double held = before - freeBytes(); held > 0) { // Else it took its memory beforehand.
         report("waste, %", traceName, name, (held / peakLive(trace) - 1) * 100);
     }

@@ -34,6 +34,7 @@ FEATURES = (
     *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
 )
 TARGETS = [
+    quicker("warm pair, ns", 5),
     quicker("warm pair, ns", 10),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),

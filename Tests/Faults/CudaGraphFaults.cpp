@@ -1,6 +1,5 @@
-#include <Mila/Compute/Cuda/Graphs.hpp>
-#include <Mila/Compute/Platform/ProcessObjects.hpp>
-#include <Support/Cuda.hpp>
+#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Support/Graphs.hpp>
 
 #include <future>
 #include <list>
@@ -11,33 +10,6 @@ using GraphFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
 using Bytes = StitchedBlock::Buffer;
 constexpr std::size_t bytes = BusyBlock::bytes;
-
-/// Allocates, writes, checks and frees. Returns where the block was.
-void* useBlock(const CudaResource& resource, const StreamRef& order, cudaStream_t stream) {
-    void* block = resource.allocateAsync(bytes, order);
-    Gpu::write(block, bytes, 7, stream);
-    Gpu::check(block, bytes, 7, stream);
-    resource.deallocateAsync(block, bytes, order);
-    return block;
-}
-
-/// Runs the graph while other live blocks hold a pattern that it would destroy.
-void expectOwnMemory(const Graph& graph, const CudaResource& resource, const StreamRef& stream) {
-    for (int round = 0; round < 2; ++round, resource.trim()) {
-        std::array<void*, 4> others{};
-        for (void*& other : others) {
-            Gpu::write(other = resource.allocateAsync(bytes, stream), bytes, 8, stream.get());
-        }
-        graph.launch(stream.get());
-        for (void* other : others) {
-            Gpu::check(other, bytes, 8, stream.get());
-            resource.deallocateAsync(other, bytes, stream);
-        }
-        EXPECT_EQ(Gpu::wrongWords(), 0U);
-    }
-    graph.launch(stream.get());
-    EXPECT_EQ(Gpu::wrongWords(), 0U);
-}
 
 TEST_F(GraphFaults, Scenario07_ACaptureStaysValidThroughEveryKindOfCall) {
     const auto expectValid = [](const StreamRef& stream) {
@@ -106,12 +78,6 @@ TEST_F(GraphFaults, Scenario07_WhatAGraphCannotHoldIsRefusedClearly) {
     });
 }
 
-TEST_F(GraphFaults, Scenario07_AnAnnouncementIsRefusedLikeACapture) {
-    Bytes buffer(1);
-    const auto notice = announceCapture();
-    EXPECT_THAT([&] { fill(buffer, {}); }, ThrowsMessage<std::logic_error>(HasSubstr("open capture")));
-}
-
 TEST_F(GraphFaults, Scenario22_ACaptureGetsWhatWasFreedBeforeIt) {
     const RawStream raw;
     Device().setLimit(bytes);
@@ -141,7 +107,7 @@ TEST_F(GraphFaults, Scenario24_ABlockForgetsTheGraphsThatAreGone) {
     for (int round = 0; round < 4; ++round, std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
         const Graph graph(stream.get(), [&] {
             weights.recordUse(stream);
-            first = round == 0 ? Detail::processWide<Detail::Graphs>().timelineOf(stream.get()) : first;
+            first = round == 0 ? Detail::processWide<Detail::Captures>().ofThisThread().at(0) : first;
         });
     }
     EXPECT_TRUE(first.expired());
@@ -159,17 +125,6 @@ TEST_F(GraphFaults, Scenario08_AGraphsMemoryStaysItsOwn) {
     expectKept(Device(), raw, raw);
     expectKept(Device(), stream, {});
     expectKept(CudaPinnedMemoryResource(), stream, stream);
-}
-
-TEST_F(GraphFaults, Scenario08_SoDoesThatOfAnAnnouncedCapture) {
-    const Stream stream;
-    useBlock(Device(), stream, stream.get());
-    auto notice = announceCapture();
-    const Graph graph(
-        stream.get(), [&] { useBlock(Device(), stream, stream.get()); }, cudaStreamCaptureModeGlobal,
-        __real_cudaStreamBeginCapture);
-    notice.reset();
-    expectOwnMemory(graph, Device(), stream);
 }
 
 TEST_F(GraphFaults, Scenario08_SoDoesABlockThatCrossesTheCapturesEdge) {
@@ -220,7 +175,7 @@ TEST_F(GraphFaults, Scenario08_TheMemoryFollowsEveryCopyOfAGraph) {
     Device().trim();
     const Graph second(original);
     const Graph ofClone(cloneOf(fresh()));
-    const Graph unseen(fresh(), __real_cudaGraphInstantiate);
+    const Graph unseen(fresh(), GraphCalls::foreign());
     const Graph updated(fresh());
     updated.update(fresh());
     original.reset();
@@ -233,43 +188,15 @@ TEST_F(GraphFaults, Scenario08_TheMemoryFollowsEveryCopyOfAGraph) {
 
 TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItWhileItIsHeld) {
     const Stream stream;
-    std::shared_ptr<void> memory;
+    const auto memory = std::make_shared<Detail::GraphMemory>();
     std::list<Graph> graphs;
     while (graphs.size() < 3) {
-        const auto notice = Detail::announceSharedCapture(memory, [](cudaStream_t /*any*/) { return true; });
+        const Detail::Graphs::Loan loan(memory, [](cudaStream_t /*any*/) { return true; });
         graphs.emplace_back(stream.get(), [&] { useBlock(Device(), stream, stream.get()); });
     }
     EXPECT_EQ(Device().statistics().heldBytes, bytes);
     graphs.pop_back();
     expectOwnMemory(graphs.front(), Device(), stream);
-}
-
-TEST_F(GraphFaults, Scenario08_AGraphLaunchesWhileAnotherThreadWatchesItsStream) {
-    const auto risky = [] {
-        return Gpu::simulation() != nullptr ? Gpu::simulation()->launchesWithUserObjects.load() : 0;
-    };
-    const auto before = risky();
-    const Stream capturing;
-    const Stream stream;
-    const std::jthread watcher([&stream](const std::stop_token& stop) {
-        for (Timeline& timeline = *StreamRef(stream).timeline(); !stop.stop_requested(); std::this_thread::yield()) {
-            timeline.poll(timeline.now());
-            stream.synchronize();
-        }
-    });
-    const auto fresh = [&] {
-        return capture(capturing.get(), [&] { useBlock(Device(), capturing, capturing.get()); });
-    };
-    for (int round = 0; round < (Gpu::simulation() != nullptr ? 20 : 2000) && !HasFailure(); ++round) {
-        const Graph graph(fresh());
-        for (int launch = 0; launch < 8; ++launch) {
-            graph.launch(stream.get());
-            if (launch == 3) {
-                graph.update(fresh());
-            }
-        }
-    }
-    EXPECT_EQ(risky(), before);
 }
 
 } // namespace

@@ -1,7 +1,8 @@
+#include <Mila/Compute/Platform/Limits.hpp>
 #include <Support/Cuda.hpp>
 
-#include <cuda.h>
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <thread>
@@ -17,11 +18,12 @@ using Bytes = StitchedBlock::Buffer;
 using Cause = CudaError::Cause;
 
 bool hasContext(int device) {
-    void* ask = nullptr;
-    EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuDevicePrimaryCtxGetState", &ask, 7000, 0, nullptr));
+
     unsigned flags = 0;
     int active = 0;
-    EXPECT_EQ(reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(ask)(device, &flags, &active), CUDA_SUCCESS);
+    EXPECT_EQ(
+        unlinked<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState", 7000)(device, &flags, &active),
+        CUDA_SUCCESS);
     return active != 0;
 }
 
@@ -214,6 +216,77 @@ TEST_F(ProcessFaults, Scenario16_AForkedChildHasCpuMemoryAndIsRefusedTheGpu) {
         }
         Gpu::check(kept.data(), mebi, 1, stream->get());
         EXPECT_EQ(Gpu::wrongWords(), 0U);
+    });
+}
+
+TEST_F(ProcessFaults, AForkedChildSharesPinnedMemory) {
+    inFreshProcess([] {
+        TensorBuffer<int, CudaPinnedMemoryResource> table(mebi);
+        table(5000) = 42;
+        if (fork() == 0) {
+            table(6000) = table(5000) + 1;
+            _exit(0);
+        }
+        int status = -1;
+        wait(&status);
+        EXPECT_EQ(status, 0);
+        EXPECT_EQ(table(6000), 43);
+    });
+}
+
+TEST_F(ProcessFaults, AChildWaitsForNoLockOfTheThreadsThatUsedTheGpu) {
+    inFreshProcess([] {
+        const Budget budget("shared", gibi, Device());
+        const std::jthread busy([&](const std::stop_token& stop) {
+            for (; !stop.stop_requested(); trimAll()) {
+                static_cast<void>(TensorBuffer<char, Budget<Device>>(4 * mebi, budget, Stream()));
+            }
+        });
+        const Device resource;
+        for (int round = 0, status = 0; round < 40; ++round) {
+            std::optional<Stream> stream(std::in_place);
+            TensorBuffer<char, Budget<Device>> kept(mebi, budget, *stream);
+            if (fork() == 0) {
+                alarm(10);
+                const bool counted = resource.statistics().liveBytes >= mebi;
+                kept = {};
+                stream.reset();
+                _exit(counted ? 0 : 1);
+            }
+            wait(&status);
+            ASSERT_EQ(status, 0);
+        }
+    });
+}
+
+TEST_F(ProcessFaults, UnderALimitOnAddressesStreamsLeaveTheProgramItsRoom) {
+    inFreshProcess([] {
+        const std::array<Stream, 8> streams{Stream(), Stream(), Stream(), Stream(),
+                                            Stream(), Stream(), Stream(), Stream()};
+        std::size_t pages = 0;
+        std::ifstream("/proc/self/statm") >> pages;
+        const std::size_t room = 2 * CudaDeviceProps::of(0).totalGlobalMem + 4 * gibi;
+        const rlim_t most = pages * static_cast<std::size_t>(getpagesize()) + room;
+        const rlimit limit{most, most};
+        ASSERT_EQ(setrlimit(RLIMIT_AS, &limit), 0);
+        std::vector<Bytes> blocks;
+        std::ranges::transform(streams, std::back_inserter(blocks),
+                               [](const Stream& stream) { return Bytes(2 * mebi, {}, stream); });
+        EXPECT_GT(Detail::System::addressRoom(), room - 4 * gibi);
+    });
+}
+
+TEST_F(ProcessFaults, AStreamThatOutlivesAResetIsNeverAsked) {
+    inFreshProcess([] {
+        for (int round = 0; round < 3; ++round) {
+            const Stream stream;
+            Gpu::write(Bytes(mebi, {}, stream).data(), mebi, 1, stream.get());
+            void* block = Device().allocateAsync(mebi, stream);
+            const Device resource;
+            EXPECT_CUDA(cudaDeviceReset());
+            EXPECT_FALSE(StreamRef(stream).usable());
+            resource.deallocateAsync(block, mebi, stream);
+        }
     });
 }
 

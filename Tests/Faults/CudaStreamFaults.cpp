@@ -85,6 +85,7 @@ TEST_F(StreamFaults, Scenario02_TheLibrarysCallsMarkABuffersOtherStreams) {
 
 TEST_F(StreamFaults, Scenario02_AnotherStreamWaitsForABlocksEarlierLife) {
     for (const bool ownKernel : {false, true}) {
+        Device().trim();
         const Stream own;
         const Stream other;
         BusyBlock busy(Device().allocateAsync(bytes, own), own.get());

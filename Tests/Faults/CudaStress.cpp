@@ -55,19 +55,20 @@ public:
             mail.splice(mail.end(), mailbox_->blocks, mailbox_->blocks.begin());
         }
         for (const auto& [block, written] : mail) {
-            (side == 0 ? owned_ : adopted_).wait(written);
+            EXPECT_CUDA(cudaStreamWaitEvent(streams_[side].get(), written.get(), 0));
             retire(block, side);
         }
         return !mail.empty();
     }
 
 private:
-    Block make(std::size_t side) {
+    Block make(std::size_t side, bool mayOmitStream = true) {
         const std::uint64_t kind = random_() % 16;
         const CudaResource* resource = kind == 0 ? static_cast<const CudaResource*>(&pinned_) : &device_;
         const std::size_t bytes = randomSize(random_, kind == 1 ? 16 * mebi : 256 * kibi);
-        const Block block{resource, resource->allocateAsync(bytes, kind == 2 ? StreamRef() : streams_[side]), bytes,
-                          random_()};
+        const Block block{resource,
+                          resource->allocateAsync(bytes, kind == 2 && mayOmitStream ? StreamRef() : streams_[side]),
+                          bytes, random_()};
         Gpu::write(block.pointer, bytes, block.seed, streams_[side].get());
         ++operations_;
         return block;
@@ -95,12 +96,16 @@ private:
 
     void captureGraph(std::size_t side) {
         const auto body = [&] {
-            const Block first = make(side);
+            const Block first = make(side, false); // A call without a stream must not be the first of a capture.
             retire(make(side), side);
             retire(make(side), side);
             retire(first, side);
         };
-        graphs_.emplace_back(streams_[side].get(), body, cudaStreamCaptureModeThreadLocal).launch(owned_.get());
+        // Half are the work of code that is not linked with the library.
+        graphs_
+            .emplace_back(streams_[side].get(), body, cudaStreamCaptureModeThreadLocal,
+                          random_() % 2 == 0 ? GraphCalls() : GraphCalls::foreign())
+            .launch(owned_.get());
         if (graphs_.size() > 2) {
             graphs_.pop_front();
         }
@@ -113,7 +118,7 @@ private:
     CudaPinnedMemoryResource pinned_;
     Stream owned_;
     RawStream raw_;
-    Stream adopted_ = Stream::adopt(raw_); // Only to wait on: the pools get the raw handle.
+
     std::array<StreamRef, 2> streams_{owned_, raw_};
     std::array<std::vector<Block>, 2> live_;
     std::list<Graph> graphs_;
@@ -124,6 +129,9 @@ using StressFaults = GpuTest;
 TEST_F(StressFaults, NoByteIsWrongAndAllMemoryGoesBack) {
     const char* asked = std::getenv("MILA_STRESS_OPERATIONS");
     const std::size_t operations = asked != nullptr ? std::stoul(asked) : 60'000;
+    if (Gpu::simulation() != nullptr) {
+        Gpu::simulation()->interleaves = true;
+    }
     Mailbox mailbox;
     std::list<Worker> workers;
     std::vector<std::future<void>> running;

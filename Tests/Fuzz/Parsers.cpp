@@ -30,7 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
     const std::string_view text(data, size);
     ifRead([text] { return parseTrace(text); },
            [](const Trace& trace) {
-               require(trace.events.size() == 2 * trace.allocations());
+               require(trace.events.size() == 2 * trace.blocks());
                const ReplayOptions options{.passes = 2, .limit = {}};
                const ReplayResult result = replay(trace, options);
                require(result.statistics.invalidFrees == 0);

@@ -42,6 +42,91 @@ TEST_F(DLPack, ATensorThatDoesNotMatchIsRefusedAndStaysTheCallers) {
     EXPECT_EQ((ImportedTensor<const Half, Device>(exported).view().size()), 4U);
 }
 
+/// A producer's description of memory, in the form from before DLPack 1.0.
+struct Described {
+    Described(void* data, DLDeviceType kind, DLDataType type, std::vector<std::int64_t> sizes,
+              std::vector<std::int64_t> steps = {})
+        : shape(std::move(sizes)), strides(std::move(steps)),
+          tensor{{data,
+                  {kind, 0},
+                  static_cast<int>(shape.size()),
+                  type,
+                  shape.data(),
+                  strides.empty() ? nullptr : strides.data(),
+                  0},
+                 this,
+                 [](DLManagedTensor* self) { static_cast<Described*>(self->manager_ctx)->deleted = true; }} {}
+
+    template <class T, class R, std::size_t Rank> auto view() { return ImportedTensor<T, R, Rank>(&tensor).view(); }
+
+    std::vector<std::int64_t> shape;
+    std::vector<std::int64_t> strides;
+    DLManagedTensor tensor;
+    std::atomic<bool> deleted{false};
+};
+
+constexpr DLDataType int32{kDLInt, 32, 1};
+
+TEST_F(DLPack, WhatRealProducersWriteIsRead) {
+    using Cpu = CpuMemoryResource;
+    std::array values{0x21, 1, 2, 3};
+    EXPECT_EQ((Described(nullptr, kDLCUDA, int32, {0, 4}, {-4, 1}).view<int, Device, 2>().shape()), Shape(0, 4));
+    EXPECT_EQ((Described(values.data(), kDLCPU, int32, {1, 4}, {-4, 1}).view<int, Cpu, 2>()(0, 3)), 3);
+    EXPECT_EQ((Described(values.data(), kDLCPU, {kDLComplex, 64, 1}, {2}).view<std::complex<float>, Cpu, 1>().bytes()),
+              16U);
+    const auto pairs =
+        Described(values.data(), kDLCPU, {kDLFloat4_e2m1fn, 4, 2}, {2, 3}, {4, 1}).view<Fp4E2M1, Cpu, 2>();
+    EXPECT_EQ(std::tuple(pairs.shape(), pairs(0, 1), pairs(1, 0)),
+              std::tuple(Shape(2, 6), Fp4E2M1(1.0F), Fp4E2M1(0.5F)));
+
+    const auto refused = [](const char* why) { return ThrowsMessage<std::invalid_argument>(HasSubstr(why)); };
+    for (const std::int64_t backwards : {std::int64_t{-1}, (std::int64_t{1} << 62) - 1}) {
+        EXPECT_THAT(([&] { Described(&values[1], kDLCPU, int32, {2}, {backwards}).view<int, Cpu, 1>(); }),
+                    refused("negative"));
+    }
+    EXPECT_THAT(([] { Described(nullptr, kDLCPU, int32, {2}).view<int, Cpu, 1>(); }), refused("no memory"));
+    EXPECT_THAT(([&] { Described(values.data(), kDLCPU, int32, {2}).view<int, CudaPinnedMemoryResource, 1>(); }),
+                refused("kind of memory"));
+}
+
+TEST_F(DLPackFaults, PinnedMemoryThatIsLabelledAsTheCpusIsKeptUntilItsWorkHasEnded) {
+    TensorBuffer<int, CudaPinnedMemoryResource> pinned(kibi);
+    Described described(pinned.data(), kDLCPU, int32, {kibi});
+    EXPECT_EQ((described.view<int, CudaPinnedMemoryResource, 1>().data()), pinned.data());
+    described.deleted = false;
+    const Stream stream;
+    Gpu::Gate gate(stream.get());
+    const std::jthread consumer([&] { described.view<int, CpuMemoryResource, 1>(); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_FALSE(described.deleted);
+    EXPECT_TRUE(gate.open());
+}
+
+TEST_F(DLPackFaults, ExportsOfBuffersOnAStreamStayLevel) {
+    const Stream stream;
+    for (int step = 0; step < 100; ++step) {
+        DLManagedTensorVersioned* exported =
+            toDLPack(std::make_shared<Bytes>(8 * mebi, Device(), stream), stream, stream);
+        exported->deleter(exported);
+    }
+    EXPECT_LE(Device().statistics().peakHeldBytes, 128 * mebi);
+}
+
+using SimulatedDLPack = NeedsSimulation;
+
+TEST_F(SimulatedDLPack, AnEmptyBufferIsOnItsOwnDevice) {
+    inFreshProcess([] {
+        const Stream producer(1);
+        for (const StreamRef& stream : {StreamRef(producer), StreamRef()}) {
+            DLManagedTensorVersioned* exported =
+                toDLPack(std::make_shared<Bytes>(0, Device(1), stream), stream, Stream(1));
+            EXPECT_EQ(exported->dl_tensor.device.device_id, 1);
+            exported->deleter(exported);
+        }
+        EXPECT_FALSE(machine().hasContext(0));
+    });
+}
+
 TEST_F(DLPack, EachThreadsImportWaitsForTheDevice) {
     const auto buffer = std::make_shared<Bytes>(mebi);
     std::vector<DLManagedTensorVersioned*> exported(8);

@@ -1,24 +1,10 @@
 // How memory moves between streams and threads.
-#include <Support/Basics.hpp>
+#include <Support/Timelines.hpp>
 #include <Tool/Replay.hpp>
 
 #include <thread>
 
 namespace {
-
-/// A stream whose work has ended whenever `idle` is set.
-class SwitchedTimeline final : public Timeline {
-public:
-    bool idle = true;
-
-private:
-    Progress query(Ticket /*ticket*/) override {
-        if (idle) {
-            advance(cut());
-        }
-        return idle ? Progress::reached : Progress::pending;
-    }
-};
 
 /// Three streams take turns. Each makes and frees temporaries, and keeps one block until its next turn.
 class TakingTurns : public testing::TestWithParam<unsigned> {

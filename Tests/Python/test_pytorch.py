@@ -216,10 +216,9 @@ def test_a_cupy_graph_keeps_its_memory(cupy):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         source = cupy.ones(MEBI)
         result = (source + 1) * 3
-        with mila_compute.capturing():
-            stream.begin_capture()
-            result = (source + 1) * 3
-            graph = stream.end_capture()
+        stream.begin_capture()
+        result = (source + 1) * 3
+        graph = stream.end_capture()
         mila_compute.trim()
         other = cupy.zeros(MEBI)
         graph.launch()

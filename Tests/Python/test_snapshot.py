@@ -33,11 +33,37 @@ def test_a_real_snapshot_replays_with_its_known_figures(tmp_path):
 
 
 def test_devices_earlier_blocks_and_failures_are_told_apart(tmp_path):
-    first = [event("free_requested", 9), event("free_completed", 9), event("alloc", 1), {"action": "oom"}]
-    second = [event("alloc", 1, 16), event("free_requested", 1), event("free_completed", 1)]
+    first = [event("free_completed", 20), event("alloc", 1), event("free_requested", 9, 4), event("free_completed", 9)]
+    second = [event("alloc", 1, 16), event("free_requested", 1), event("free_completed", 1), {"action": "oom"}]
     result = convert(tmp_path, {"device_traces": [first, second]})
-    assert [line for line in result.lines if line[0] in "af"] == ["a 8 0 1 0", "a 16 1 2 0", "f 1 1"]
-    assert (result.unmatched_frees, result.failed_allocations) == (1, 1)
+    events = [line for line in result.lines if line[0] in "af"]
+    assert events == ["a 4 0 1 0", "a 8 0 1 0", "f 0 0", "a 16 1 2 0", "f 2 1"]
+    assert (result.allocations, result.earlier_blocks, result.failed_allocations) == (2, 1, 1)
+
+
+def replayed_peak(tmp_path, data):
+    trace = tmp_path / "out.trace"
+    trace.write_text("\n".join(convert(tmp_path, data).lines) + "\n")
+    output = subprocess.check_output([PROGRAMS / "mila-compute", "replay", trace, "--dry-run", "--json"])
+    return json.loads(output)["peak_live_bytes"]
+
+
+def test_blocks_from_before_the_history_count(tmp_path):
+    gibi = 1 << 30
+    blocks = [{"size": 8 * gibi, "state": "active_allocated"}, {"size": gibi, "state": "inactive"}]
+    history = [event(action, 9 * gibi, gibi) for action in ("alloc", "free_requested", "free_completed")]
+    data = {"device_traces": [history], "segments": [{"device": 0, "address": gibi, "stream": 0, "blocks": blocks}]}
+    assert replayed_peak(tmp_path, data) == 9 * gibi
+
+
+def test_a_real_history_that_lost_its_start_keeps_the_later_peak(tmp_path):
+    data = pickle.loads(RECORDED.read_bytes())
+    events, live, totals = data["device_traces"][0], 0, []
+    for each in events:
+        live += {"alloc": 1, "free_requested": -1}.get(each["action"], 0) * each["size"]
+        totals.append(live)
+    for start in range(1, len(events) - 60, 23):
+        assert replayed_peak(tmp_path, data | {"device_traces": [events[start:]]}) == max(totals[start - 1 :])
 
 
 def test_code_in_the_file_is_not_run(tmp_path):
@@ -56,6 +82,7 @@ def test_code_in_the_file_is_not_run(tmp_path):
         (b"a 100\n", "not a pickle"),
         (b"\x80\x04}r\xff\xff\xff\x7f.", "LONG_BINPUT is out of range"),
         ([1], "device_traces"),
+        ({"device_traces": [], "segments": [{"address": 1, "blocks": [{}]}]}, r'segments\[0\] has no "state"'),
         ({"device_traces": [[]]}, "_record_memory_history"),
         ({"device_traces": [[event("alloc", 1, "8\nf 0")]]}, r'\[0\]\[0\] needs a whole number "size"'),
         ({"device_traces": [[{}] * 20_000] * 20_000}, "limit"),

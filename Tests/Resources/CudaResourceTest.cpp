@@ -1,3 +1,4 @@
+#include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Resources/ResourceSuite.hpp>
 #include <Support/Cuda.hpp>
@@ -129,12 +130,12 @@ TEST_F(DeviceResource, ATryServesWarmCallsAndRefusesTheRest) {
     }
 }
 
-TEST_F(DeviceResource, AWarmRawHandleStillNoticesACaptureThatThePoolsDidNotSee) {
+TEST_F(DeviceResource, AWarmRawHandleNoticesACapture) {
     const CudaDeviceMemoryResource resource;
     const RawStream raw;
     warmUp(resource, raw);
     const auto body = [&] { EXPECT_EQ(resource.tryAllocateAsync(mebi, raw), nullptr); };
-    EXPECT_NE(capture(raw.get(), body, cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture), nullptr);
+    EXPECT_NE(capture(raw.get(), body, cudaStreamCaptureModeGlobal, GraphCalls::foreign()), nullptr);
 }
 
 TEST_F(DeviceResource, AWarmRawHandleThatIsGivenOutAgainIsAnotherStream) {
@@ -157,7 +158,7 @@ TEST_F(DeviceResource, ARawHandleWorksWhileItsThreadEnds) {
     EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBytes, 0U);
 }
 
-TEST_F(SimulatedResource, AWarmPairMakesNoCudaCall) {
+TEST_F(SimulatedResource, AWarmCallOnlyAsksWhetherItsStreamIsCapturing) {
     const RawStream raw;
     for (const Stream& stream : {Stream(), Stream::adopt(raw), Stream::adopt(cudaStreamLegacy)}) {
         const TensorAllocator<float, CudaDeviceMemoryResource> allocator(CudaDeviceMemoryResource(), stream);
@@ -166,7 +167,8 @@ TEST_F(SimulatedResource, AWarmPairMakesNoCudaCall) {
         for (std::size_t count = 1; count <= mebi; count *= 2) {
             allocator.deallocate(allocator.allocate(count), count);
         }
-        EXPECT_EQ(machine().calls, calls);
+        const bool asksAboutResets = !StreamRef(stream).link()->context().watched;
+        EXPECT_EQ(machine().calls - calls, 2 * std::bit_width(mebi) * (asksAboutResets ? 2U : 1U));
     }
 }
 

@@ -7,7 +7,8 @@ namespace Gpu {
 namespace {
 
 void launch(cudaStream_t stream, Work work) {
-    if (runtime([&] { return reliably([&] { return machine().enqueue(stream, std::move(work)); }); }) != cudaSuccess) {
+    if (runtime([&] { return reliably([&] { return awaitFrees(), machine().enqueue(stream, std::move(work)); }); }) !=
+        cudaSuccess) {
         throw std::runtime_error("a kernel was launched into a spoiled capture");
     }
 }
@@ -60,6 +61,7 @@ Gate::Gate(cudaStream_t stream) : state_(std::make_shared<std::atomic<int>>(0)) 
 }
 
 bool Gate::open() {
+    const Unobserved unobserved;
     const std::scoped_lock lock(machine().mutex);
     *state_ = 1;
     machine().gateOpened.notify_all();

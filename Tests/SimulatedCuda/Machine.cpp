@@ -47,6 +47,7 @@ void Machine::start() {
     if (!std::exchange(started, true)) {
         pthread_atfork(nullptr, nullptr, [] { machine().forked = true; });
         std::atexit([] {
+            const Unobserved unobserved;
             for (Device& device : machine().devices) {
                 machine().destroyContext(device);
             }
@@ -55,15 +56,42 @@ void Machine::start() {
     }
 }
 
-CUresult reliably(const std::function<CUresult()>& body) {
+namespace {
+
+CUresult counted(const Body& body) {
     require(!machine().forked, "a forked child called the driver");
-    const std::scoped_lock lock(machine().mutex);
+    const ScarceMemory::Exemption exemption;
     ++machine().calls;
-    machine().start();
     return machine().ended ? CUDA_ERROR_DEINITIALIZED : body();
 }
 
-CUresult call(const std::function<CUresult()>& body) {
+} // namespace
+
+CUresult reliably(const Body& body) {
+    Machine& one = machine();
+    thisThread();
+    const Unobserved unobserved;
+    return counted([&] {
+        if (one.interleaves && one.calls % 16 == 0) {
+            std::this_thread::yield();
+        }
+        const std::scoped_lock lock(one.mutex);
+        one.start();
+        return body();
+    });
+}
+
+void awaitFrees() {
+    require(machine().gateOpened.wait_for(machine().mutex, std::chrono::seconds(20),
+                                          [] { return machine().freesWaiting == 0; }),
+            "a call is held up by a free, which waits for a kernel that waits for the host");
+}
+
+CUresult unlessHeldUp(const Body& body) {
+    return call([&] { return awaitFrees(), body(); });
+}
+
+CUresult call(const Body& body) {
     return reliably([&] {
         if (--machine().callsUntilFailure == 0) {
             return static_cast<CUresult>(machine().failure.load());
@@ -97,12 +125,17 @@ void Machine::destroyContext(Device& device) {
             releaseRegion(region->first);
         }
     }
+    if (forked) {
+        static_cast<void>(device.hostFunctions.release()); // NOLINT(bugprone-unused-return-value): its thread is gone.
+    }
+    device.hostFunctions.reset();
     device.contextId = 0;
     device.sticky = CUDA_SUCCESS;
     device.peers.clear();
 }
 
 bool Machine::hasContext(int device) {
+    const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
     return devices.at(static_cast<std::size_t>(device)).contextId != 0;
 }
@@ -117,15 +150,20 @@ template <class Action> CUresult simply(Action action) {
     return reliably([&] { return action(), CUDA_SUCCESS; });
 }
 
+/// Makes a call that concerns this thread alone, and takes no lock.
+template <class Action> CUresult locally(Action action) {
+    return counted([&] { return action(), CUDA_SUCCESS; });
+}
+
 void addContextFunctions(Driver& cu) {
     cu.CtxGetCurrent = [](CUcontext* out) {
-        return simply(
+        return locally(
             [=] { *out = thisThread().contexts.empty() ? nullptr : handleOf(*thisThread().contexts.back()); });
     };
     cu.CtxPushCurrent = [](CUcontext context) {
-        return simply([=] { thisThread().contexts.push_back(&deviceOf(context)); });
+        return locally([=] { thisThread().contexts.push_back(&deviceOf(context)); });
     };
-    cu.CtxPopCurrent = [](CUcontext* /*out*/) { return simply([] { thisThread().contexts.pop_back(); }); };
+    cu.CtxPopCurrent = [](CUcontext* /*out*/) { return locally([] { thisThread().contexts.pop_back(); }); };
     cu.CtxGetDevice = [](CUdevice* out) { return simply([=] { *out = thisThread().contexts.back()->ordinal; }); };
     cu.CtxGetId = [](CUcontext context, unsigned long long* out) {
         return reliably(
@@ -155,7 +193,7 @@ void addContextFunctions(Driver& cu) {
             [=] { *active = machine().devices.at(static_cast<std::size_t>(ordinal)).contextId != 0 ? 1 : 0; });
     };
     cu.ThreadExchangeStreamCaptureMode = [](CUstreamCaptureMode* mode) {
-        return simply([=] { std::swap(*mode, thisThread().captureMode); });
+        return locally([=] { std::swap(*mode, thisThread().captureMode); });
     };
     cu.GetErrorName = cu.GetErrorString = [](CUresult error, const char** text) {
         *text = error == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : "a simulated error";
@@ -179,6 +217,7 @@ const Driver& functions() {
         Driver cu;
         addContextFunctions(cu);
         addStreamFunctions(cu);
+        addGraphFunctions(cu);
         addMemoryFunctions(cu);
         addModuleFunctions(cu);
         return cu;

@@ -1,10 +1,12 @@
 // A CUDA driver and runtime for the tests. Device memory is real shared memory, so aliases alias and an
 // unmapped page faults. Queued work runs as late as it can: only when someone waits, or asks twice.
-// What a real driver would leave undefined ends the process.
+// A graph's branches run in any order that its edges allow. What a real driver would leave undefined ends the process.
 #pragma once
 
 #include <Mila/Compute/Cuda/Driver.hpp>
+#include <SimulatedCuda/Threads.hpp>
 #include <Support/Gpu.hpp>
+#include <Support/ScarceMemory.hpp>
 
 #include <cuda_runtime_api.h>
 
@@ -37,14 +39,23 @@ struct Work {
     std::function<void()> run;
     std::vector<Mark> after;
     std::shared_ptr<std::atomic<int>> gate;
+    bool prompt = false; ///< It takes no time, and runs as soon as it may.
+};
+
+struct Node {
+    std::function<void()> run;
+    std::vector<CUgraphNode> follows;
+    CUevent awaited = nullptr; ///< An event outside the graph, as it is at each launch.
 };
 
 struct Graph {
     std::uint64_t id = 0;
+    std::uint64_t thread = 0; ///< That began its capture.
     bool spoiled = false;
     cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
-    std::vector<std::function<void()>> nodes;
+    std::vector<std::shared_ptr<Node>> nodes;
     std::map<const void*, std::shared_ptr<void>> userObjects;
+    std::vector<Mark> launches; ///< The last, of an executable.
 };
 
 struct Queue {
@@ -55,6 +66,7 @@ struct Queue {
     std::deque<Work> work;
     std::uint64_t done = 0;
     std::shared_ptr<Graph> capture;
+    std::vector<CUgraphNode> ends; ///< What its next node follows.
 };
 
 inline Mark endOf(const std::shared_ptr<Queue>& queue) { return {queue, queue->done + queue->work.size()}; }
@@ -63,7 +75,9 @@ struct Event {
     int device = 0;
     std::vector<Mark> marks;
     std::shared_ptr<Graph> capture;
+    std::vector<CUgraphNode> ends;
     bool asked = false;
+    bool stale = false; ///< Its capture has ended.
 };
 
 struct Device {
@@ -73,6 +87,7 @@ struct Device {
     CUresult sticky = CUDA_SUCCESS;
     std::size_t used = 0;
     std::set<int> peers;
+    std::unique_ptr<CallbackThread> hostFunctions;
 };
 
 struct Region {
@@ -109,7 +124,11 @@ public:
     std::vector<Mark> allWork(int device);
     bool tryToReach(const std::vector<Mark>& marks);
     CUresult reach(const std::vector<Mark>& marks, int device);
+    void runPromptWork();
+
+    // Graphs.cpp
     CUresult forbiddenInCapture();
+    CUresult touchLegacy(const Queue& queue);
 
     // Memory.cpp
     Region* regionOf(std::uintptr_t address, std::size_t bytes = 1);
@@ -118,8 +137,10 @@ public:
     std::mutex mutex;
     std::condition_variable_any gateOpened;
     bool started = false;
-    bool ended = false;
-    bool forked = false;
+    std::atomic<bool> ended{false};
+    std::atomic<bool> forked{false};
+    int freesWaiting = 0;
+    std::unique_ptr<CallbackThread> userObjects;
     std::uint64_t nextId = 1;
     std::uint64_t wrongWords = 0;
     std::array<Device, 2> devices;
@@ -143,20 +164,44 @@ Device& current();
 /// Ends the process unless the caller has kept to CUDA's rules.
 void require(bool holds, const char* rule);
 
+/// Refers to the body of a call, without allocating.
+class Body {
+public:
+    template <class Function> Body(const Function& function) : call_(std::cref(function)) {}
+    CUresult operator()() const { return call_(); }
+
+private:
+    std::function<CUresult()> call_;
+};
+
 /// Runs the body of a call that cannot be made to fail.
-CUresult reliably(const std::function<CUresult()>& body);
+CUresult reliably(const Body& body);
 
 /// Runs the body of a call, unless it is due to fail or the current device has faulted.
-CUresult call(const std::function<CUresult()>& body);
+CUresult call(const Body& body);
+
+/// The same for a call that the driver holds up while another thread's free waits for the device.
+CUresult unlessHeldUp(const Body& body);
+void awaitFrees();
+
+/// Ends a capture without a graph.
+CUresult spoil(Graph& graph);
+
+/// Adds a node to the queue's capture.
+CUresult addNode(Queue& queue, Node node);
+
+/// The driver's calls on graphs that only programs make, by name; null for any other.
+void* graphFunction(const std::string& name, bool perThread);
 
 /// The driver's functions. Each file fills in its own.
 using Driver = Mila::Dnn::Compute::Detail::Driver;
 const Driver& functions();
 void addStreamFunctions(Driver& cu);
+void addGraphFunctions(Driver& cu);
 void addMemoryFunctions(Driver& cu);
 void addModuleFunctions(Driver& cu);
 
 /// Runs the body of a runtime call, with the thread's device current. A failure becomes the last error.
-cudaError_t runtime(const std::function<CUresult()>& body);
+cudaError_t runtime(const Body& body);
 
 } // namespace Simulated

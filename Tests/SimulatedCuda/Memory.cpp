@@ -72,11 +72,17 @@ template <class Out> CUresult allocate(Out* out, std::size_t bytes, Kind kind) {
     });
 }
 
-/// These frees wait for the device.
+/// These frees wait for the device, and meanwhile hold up other threads' launches.
 CUresult release(std::uintptr_t address) {
     return call([=] {
+        if (address == 0) {
+            return machine().forbiddenInCapture();
+        }
         require(machine().regions.contains(address), "memory was freed that is not allocated");
+        ++machine().freesWaiting;
         const CUresult result = machine().reach(machine().allWork(current().ordinal), current().ordinal);
+        --machine().freesWaiting;
+        machine().gateOpened.notify_all();
         return result == CUDA_SUCCESS ? (machine().releaseRegion(address), result) : result;
     });
 }
@@ -103,7 +109,7 @@ struct Rows {
 };
 
 CUresult copyRows(Rows to, Rows from, std::size_t width, std::size_t height, CUstream stream, bool peers) {
-    return call([=] {
+    return unlessHeldUp([=] {
         const Region* source = machine().regionOf(from.address);
         const Region* target = machine().regionOf(to.address);
         for (const auto& [rows, region] : {std::pair{from, source}, {to, target}}) {
@@ -135,7 +141,7 @@ CUresult copyRows(Rows to, Rows from, std::size_t width, std::size_t height, CUs
 }
 
 template <class Word> CUresult set(CUdeviceptr address, Word value, std::size_t count, CUstream stream) {
-    return call([=] {
+    return unlessHeldUp([=] {
         return machine().enqueue(
             stream, {[=] { std::fill_n(static_cast<Word*>(toPointer(address)), count, value); }, {}, nullptr});
     });
@@ -252,18 +258,28 @@ void Machine::releaseRegion(std::uintptr_t address) {
     }
 }
 
+// It leaves out the few bytes that the library keeps with each context, to wait for all work with.
 Machine::Holdings Machine::holdings() {
+    const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
-    return {devices[0].used + devices[1].used + hostBytes, regions.size() + reservations.size() + pages.size()};
+    Holdings all{devices[0].used + devices[1].used + hostBytes, regions.size() + reservations.size() + pages.size()};
+    for (const auto& [address, region] : regions) {
+        if (region.kind == Kind::hostAllocated && region.bytes <= 8) {
+            all = {all.bytes - region.bytes, all.objects - 1};
+        }
+    }
+    return all;
 }
 
 int Machine::deviceOf(const void* pointer) {
+    const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
     const Region* region = regionOf(toAddress(pointer));
     return region != nullptr ? region->device : -1;
 }
 
 bool Machine::reachable(const void* pointer, int device) {
+    const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
     const Region* region = regionOf(toAddress(pointer));
     if (region == nullptr || region->kind == Kind::mapped) {
@@ -287,7 +303,7 @@ void addMemoryFunctions(Driver& cu) {
     cu.MemFree = [](CUdeviceptr address) { return release(address); };
     cu.MemFreeHost = cu.MemHostUnregister = [](void* start) { return release(toAddress(start)); };
     cu.MemHostRegister = [](void* start, std::size_t bytes, unsigned /*flags*/) {
-        return call([=] {
+        return unlessHeldUp([=] {
             if (const CUresult result =
                     machine().hostRegister ? machine().forbiddenInCapture() : CUDA_ERROR_NOT_SUPPORTED;
                 result != CUDA_SUCCESS) {
@@ -301,6 +317,24 @@ void addMemoryFunctions(Driver& cu) {
     };
     cu.MemGetInfo = [](std::size_t* free, std::size_t* total) {
         return call([=] { return *free = (*total = deviceBytes) - current().used, CUDA_SUCCESS; });
+    };
+    cu.PointerGetAttributes = [](unsigned count, CUpointer_attribute* asked, void** out, CUdeviceptr address) {
+        return reliably([=] {
+            const Region* region = machine().regionOf(address);
+            for (unsigned i = 0; i < count && region != nullptr; ++i) {
+                if (asked[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+                    *static_cast<unsigned*>(out[i]) =
+                        region->kind > Kind::managed ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+                } else if (asked[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED) {
+                    *static_cast<unsigned*>(out[i]) = region->kind == Kind::managed ? 1 : 0;
+                } else if (asked[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE) {
+                    *static_cast<std::size_t*>(out[i]) = region->bytes;
+                } else {
+                    *static_cast<CUdeviceptr*>(out[i]) = std::prev(machine().regions.upper_bound(address))->first;
+                }
+            }
+            return CUDA_SUCCESS;
+        });
     };
     cu.PointerGetAttribute = [](void* out, CUpointer_attribute attribute, CUdeviceptr address) {
         return call([=] {

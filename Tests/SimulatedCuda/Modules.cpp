@@ -46,12 +46,15 @@ void addModuleFunctions(Driver& cu) {
                                          : CUDA_ERROR_JIT_COMPILER_NOT_FOUND;
         });
     };
+    cu.ModuleGetLoadingMode = [](CUmoduleLoadingMode* out) {
+        return *out = machine().loadsEagerly ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING, CUDA_SUCCESS;
+    };
     cu.ModuleGetFunction = [](CUfunction* out, CUmodule module, const char* /*name*/) {
         return call([=] { return *out = reinterpret_cast<CUfunction>(module), CUDA_SUCCESS; });
     };
     cu.LaunchKernel = [](CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                          unsigned, CUstream stream, void** arguments, void**) {
-        return call([=] {
+        return unlessHeldUp([=] {
             const auto work = *static_cast<CopyKernelWork*>(arguments[0]);
             require(toAddress(kernel) == current().contextId && machine().queueOf(stream)->device == current().ordinal,
                     "a kernel was launched outside its context");

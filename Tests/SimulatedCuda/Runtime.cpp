@@ -12,18 +12,13 @@ cudaError_t note(CUresult result) {
     return result == CUDA_SUCCESS ? cudaSuccess : thisThread().lastError = static_cast<cudaError_t>(result);
 }
 
-cudaError_t runtimeCall(const std::function<CUresult()>& body) {
+cudaError_t runtimeCall(const Body& body) {
     return runtime([&] { return call(body); });
 }
 
-std::shared_ptr<Graph> copyOf(const void* handle) { return std::make_shared<Graph>(*machine().graphs.at(handle)); }
-
-/// Returns its handle.
-void* keep(const std::shared_ptr<Graph>& graph) { return (machine().graphs[graph.get()] = graph).get(); }
-
 } // namespace
 
-cudaError_t Simulated::runtime(const std::function<CUresult()>& body) {
+cudaError_t Simulated::runtime(const Body& body) {
     reliably([] {
         auto& contexts = thisThread().contexts;
         Device& device = machine().activate(contexts.empty() ? 0 : contexts.back()->ordinal);
@@ -49,10 +44,10 @@ cudaError_t cudaGetDeviceCount(int* out) {
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* wanted, void** out, unsigned /*version*/,
-                                             unsigned long long /*flags*/,
-                                             cudaDriverEntryPointQueryResult* /*status*/) {
+                                             unsigned long long flags, cudaDriverEntryPointQueryResult* /*status*/) {
 #define ADD(name, version) {"cu" #name, reinterpret_cast<void*>(functions().name)},
-    *out = std::map<std::string, void*>{MILA_COMPUTE_DRIVER_FUNCTIONS(ADD)}.at(wanted);
+    *out = graphFunction(wanted, flags == cudaEnablePerThreadDefaultStream);
+    *out = *out != nullptr ? *out : std::map<std::string, void*>{MILA_COMPUTE_DRIVER_FUNCTIONS(ADD)}.at(wanted);
 #undef ADD
     return cudaSuccess;
 }
@@ -104,65 +99,26 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return runtime([=] { return functions().StreamSynchronize(stream); });
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    return runtime([=] { return functions().StreamWaitEvent(stream, event, flags); });
+}
+cudaError_t cudaHostRegister(void* start, std::size_t bytes, unsigned flags) {
+    return runtime([=] { return functions().MemHostRegister(start, bytes, flags); });
+}
+cudaError_t cudaHostUnregister(void* start) {
+    return runtime([=] { return functions().MemHostUnregister(start); });
+}
+cudaError_t cudaMemsetAsync(void* start, int value, std::size_t bytes, cudaStream_t stream) {
     return runtime([=] {
-        return reliably([=] {
-            Graph& graph = *(machine().queueOf(stream)->capture = std::make_shared<Graph>());
-            graph.id = machine().nextId++;
-            graph.mode = mode;
-            return CUDA_SUCCESS;
-        });
+        return functions().MemsetD8Async(reinterpret_cast<CUdeviceptr>(start), static_cast<unsigned char>(value), bytes,
+                                         stream);
     });
 }
-
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* out) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
     return runtime([=] {
-        return reliably([=] {
-            const auto graph = machine().queueOf(stream)->capture;
-            for (const auto& queue : machine().queues) {
-                queue->capture = queue->capture != graph ? queue->capture : nullptr;
-            }
-            for (const auto& [handle, event] : machine().events) {
-                event->capture = event->capture != graph ? event->capture : nullptr;
-            }
-            *out = graph->spoiled ? nullptr : static_cast<cudaGraph_t>(keep(graph));
-            return graph->spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
-        });
-    });
-}
-
-cudaError_t cudaGraphClone(cudaGraph_t* out, cudaGraph_t graph) {
-    return note(reliably([=] { return *out = static_cast<cudaGraph_t>(keep(copyOf(graph))), CUDA_SUCCESS; }));
-}
-
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/, std::size_t* count) {
-    return note(reliably([=] { return *count = machine().graphs.at(graph)->nodes.size(), CUDA_SUCCESS; }));
-}
-
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t* out, cudaGraph_t graph, unsigned long long /*flags*/) {
-    return cudaGraphClone(reinterpret_cast<cudaGraph_t*>(out), graph);
-}
-
-cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
-                                cudaGraphExecUpdateResultInfo* /*info*/) {
-    return note(reliably([=] { return *machine().graphs.at(executable) = *copyOf(graph), CUDA_SUCCESS; }));
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-    return note(reliably([=] { return require(machine().graphs.erase(graph) == 1, "no such graph"), CUDA_SUCCESS; }));
-}
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
-    return cudaGraphDestroy(reinterpret_cast<cudaGraph_t>(graph));
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t handle, cudaStream_t stream) {
-    return runtime([=] {
-        return reliably([=] {
-            const auto graph = copyOf(handle);
-            machine().launchesWithUserObjects += graph->userObjects.empty() ? 0 : 1;
-            const auto runNodes = [graph] { std::ranges::for_each(graph->nodes, [](const auto& node) { node(); }); };
-            return machine().enqueue(stream, {runNodes, {}, nullptr});
-        });
+        return functions().MemcpyAsync(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes,
+                                       stream);
     });
 }
 }

@@ -1,4 +1,4 @@
-// Simulated streams, events and captures.
+// Simulated streams and events.
 #include <SimulatedCuda/Machine.hpp>
 
 namespace Simulated {
@@ -21,30 +21,16 @@ std::shared_ptr<Queue> makeQueue(bool blocking, bool legacy) {
     return queue;
 }
 
-CUresult spoil(Graph& graph) {
-    graph.spoiled = true;
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-}
-
 CUresult recordEvent(CUevent handle, CUstream stream) {
     Event& event = eventOf(handle);
     const auto queue = machine().queueOf(stream);
     require(event.device == queue->device, "an event was recorded on another device's stream");
-    if (!queue->capture) {
-        machine().enqueue(stream, {});
+    const CUresult result = queue->capture ? CUDA_SUCCESS : machine().enqueue(stream, {nullptr, {}, nullptr, true});
+    if (result != CUDA_SUCCESS || (queue->capture && queue->capture->spoiled)) {
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     }
-    event = {event.device, {endOf(queue)}, queue->capture};
-    return CUDA_SUCCESS;
-}
-
-CUresult recordContext(CUcontext context, CUevent handle) {
-    const int device = reinterpret_cast<Device*>(context)->ordinal;
-    for (const auto& queue : machine().queues) {
-        if (queue->capture && queue->device == device) {
-            return spoil(*queue->capture);
-        }
-    }
-    eventOf(handle) = {device, machine().allWork(device), nullptr};
+    event = {event.device, {endOf(queue)}, queue->capture, queue->ends};
+    machine().runPromptWork();
     return CUDA_SUCCESS;
 }
 
@@ -54,32 +40,41 @@ CUresult queryEvent(CUevent handle) {
         result != CUDA_SUCCESS) {
         return result;
     }
-    const auto passed = [](const Mark& mark) {
-        const auto idle = [](const Work& work) { return !work.run && !work.gate && work.after.empty(); };
-        const auto& work = mark.queue->work;
-        return mark.queue->done >= mark.position ||
-               std::all_of(work.begin(), work.begin() + static_cast<std::ptrdiff_t>(mark.position - mark.queue->done),
-                           idle);
-    };
+    if (event.stale) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    const auto passed = [](const Mark& mark) { return mark.queue->done >= mark.position; };
     const bool mayRun = std::exchange(event.asked, true) || std::ranges::all_of(event.marks, passed);
-    return mayRun && machine().tryToReach(event.marks) ? current().sticky : CUDA_ERROR_NOT_READY;
+    const bool reached = mayRun && machine().tryToReach(event.marks);
+    machine().runPromptWork();
+    return reached ? current().sticky : CUDA_ERROR_NOT_READY;
 }
 
-CUresult waitForEvent(CUstream stream, CUevent handle) {
+CUresult waitForEvent(CUstream stream, CUevent handle, unsigned flags) {
     const Event& event = eventOf(handle);
     const auto queue = machine().queueOf(stream);
     if (event.capture) {
+        if (queue->legacy || (queue->capture && queue->capture != event.capture)) {
+            return spoil(*event.capture);
+        }
         queue->capture = event.capture;
+        std::ranges::copy(event.ends, std::back_inserter(queue->ends));
         return CUDA_SUCCESS;
     }
-    return queue->capture ? spoil(*queue->capture) : machine().enqueue(stream, {nullptr, event.marks, nullptr});
+    if (queue->capture) {
+        return flags == CU_EVENT_WAIT_EXTERNAL ? addNode(*queue, {nullptr, {}, handle}) : spoil(*queue->capture);
+    }
+    return machine().enqueue(stream, {nullptr, event.marks, nullptr, true});
 }
 
-CUstreamCaptureStatus statusOf(const Queue& queue) {
-    if (!queue.capture) {
-        return CU_STREAM_CAPTURE_STATUS_NONE;
-    }
-    return queue.capture->spoiled ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+/// Answers a question that ends a capture of the stream, or of one that it joins.
+template <class Answer> CUresult ask(CUstream stream, bool evenInCapture, Answer answer) {
+    return call([=] {
+        const auto queue = machine().queueOf(stream);
+        const CUresult result =
+            queue->capture && !evenInCapture ? spoil(*queue->capture) : machine().touchLegacy(*queue);
+        return result != CUDA_SUCCESS ? result : answer(queue);
+    });
 }
 
 } // namespace
@@ -97,9 +92,12 @@ std::shared_ptr<Queue> Machine::queueOf(CUstream stream) {
 CUresult Machine::enqueue(CUstream stream, Work work) {
     const auto queue = queueOf(stream);
     if (queue->capture) {
-        queue->capture->nodes.push_back(std::move(work.run));
-        return queue->capture->spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+        return addNode(*queue, {std::move(work.run), {}});
     }
+    if (const CUresult result = touchLegacy(*queue); result != CUDA_SUCCESS) {
+        return result;
+    }
+    // Work on the legacy stream, even an event, follows all blocking streams, and they follow it.
     for (const auto& other : queues) {
         if (other != queue && other->device == queue->device && other->blocking && queue->blocking &&
             (other->legacy || queue->legacy) && !other->work.empty()) {
@@ -141,22 +139,25 @@ CUresult Machine::reach(const std::vector<Mark>& marks, int device) {
     }
     require(gateOpened.wait_for(mutex, std::chrono::seconds(20), [&] { return tryToReach(marks); }),
             "the host waits for a kernel that waits for the host");
+    runPromptWork();
     return devices.at(static_cast<std::size_t>(device)).sticky;
 }
 
-CUresult Machine::forbiddenInCapture() {
-    for (const auto& queue : queues) {
-        if (queue->capture && queue->capture->mode == cudaStreamCaptureModeGlobal &&
-            thisThread().captureMode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
-            return spoil(*queue->capture);
+void Machine::runPromptWork() {
+    const auto passed = [](const Mark& mark) { return mark.queue->done >= mark.position; };
+    for (bool ran = true; std::exchange(ran, false);) {
+        for (const auto& queue : queues) {
+            while (!queue->work.empty() && queue->work.front().prompt &&
+                   std::ranges::all_of(queue->work.front().after, passed)) {
+                ran = tryToReach({{queue, queue->done + 1}});
+            }
         }
     }
-    return CUDA_SUCCESS;
 }
 
 void addStreamFunctions(Driver& cu) {
     cu.StreamCreateWithPriority = [](CUstream* out, unsigned flags, int /*priority*/) {
-        return call([=] {
+        return unlessHeldUp([=] {
             auto& streams = machine().streams;
             const auto index =
                 static_cast<std::size_t>(std::ranges::find(streams, std::shared_ptr<Queue>()) - streams.begin());
@@ -170,48 +171,43 @@ void addStreamFunctions(Driver& cu) {
         return call([=] {
             const auto queue = machine().queueOf(stream);
             queue->capture.reset();
+            queue->ends.clear();
             std::ranges::replace(machine().streams, queue, std::shared_ptr<Queue>());
             return CUDA_SUCCESS;
         });
     };
     cu.StreamGetCtx = [](CUstream stream, CUcontext* out) {
-        return call([=] {
-            return *out = reinterpret_cast<CUcontext>(&machine().activate(machine().queueOf(stream)->device)),
-                   CUDA_SUCCESS;
+        return ask(stream, true, [=](const auto& queue) {
+            return *out = reinterpret_cast<CUcontext>(&machine().activate(queue->device)), CUDA_SUCCESS;
         });
+    };
+    cu.StreamGetGreenCtx = [](CUstream stream, CUgreenCtx* out) {
+        return ask(stream, true, [=](const auto& /*queue*/) { return *out = nullptr, CUDA_SUCCESS; });
     };
     cu.StreamGetId = [](CUstream stream, unsigned long long* out) {
-        return call([=] {
-            const auto queue = machine().queueOf(stream);
-            *out = queue->id;
-            return queue->capture ? spoil(*queue->capture) : CUDA_SUCCESS;
-        });
-    };
-    cu.StreamIsCapturing = [](CUstream stream, CUstreamCaptureStatus* out) {
-        return call([=] { return *out = statusOf(*machine().queueOf(stream)), CUDA_SUCCESS; });
-    };
-    cu.StreamGetCaptureInfo = [](CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                                 const CUgraphNode** /*nodes*/, const CUgraphEdgeData** /*edges*/,
-                                 std::size_t* /*count*/) {
-        return call([=] {
-            const auto queue = machine().queueOf(stream);
-            *status = statusOf(*queue);
-            *id = queue->capture ? queue->capture->id : 0;
-            *graph = reinterpret_cast<CUgraph>(queue->capture.get());
-            return CUDA_SUCCESS;
-        });
+        return ask(stream, false, [=](const auto& queue) { return *out = queue->id, CUDA_SUCCESS; });
     };
     cu.StreamSynchronize = [](CUstream stream) {
-        return call([=] {
-            const auto queue = machine().queueOf(stream);
-            return queue->capture ? spoil(*queue->capture) : machine().reach({endOf(queue)}, queue->device);
+        return ask(stream, false, [=](const auto& queue) {
+            machine().enqueue(stream, {}); // So that it follows what the stream follows.
+            return machine().reach({endOf(queue)}, queue->device);
         });
     };
-    cu.StreamWaitEvent = [](CUstream stream, CUevent event, unsigned /*flags*/) {
-        return call([=] { return waitForEvent(stream, event); });
+    cu.StreamWaitEvent = [](CUstream stream, CUevent event, unsigned flags) {
+        return call([=] { return waitForEvent(stream, event, flags); });
+    };
+    cu.LaunchHostFunc = [](CUstream stream, CUhostFn function, void* argument) {
+        const auto callback = Callback::given(function, argument);
+        return unlessHeldUp([=] {
+            auto& thread = machine().activate(machine().queueOf(stream)->device).hostFunctions;
+            thread = thread ? std::move(thread) : std::make_unique<CallbackThread>();
+            const CUresult result =
+                machine().enqueue(stream, {[&thread, callback] { thread->run(callback); }, {}, nullptr, true});
+            return machine().runPromptWork(), result;
+        });
     };
     cu.EventCreate = [](CUevent* out, unsigned /*flags*/) {
-        return call([=] {
+        return unlessHeldUp([=] {
             *out = reinterpret_cast<CUevent>(machine().nextId++); // NOLINT(performance-no-int-to-ptr)
             (machine().events[*out] = std::make_unique<Event>())->device = current().ordinal;
             return CUDA_SUCCESS;
@@ -220,9 +216,8 @@ void addStreamFunctions(Driver& cu) {
     cu.EventDestroy = [](CUevent event) {
         return call([=] { return eventOf(event), machine().events.erase(event), CUDA_SUCCESS; });
     };
-    cu.EventRecord = [](CUevent event, CUstream stream) { return call([=] { return recordEvent(event, stream); }); };
-    cu.CtxRecordEvent = [](CUcontext context, CUevent event) {
-        return call([=] { return recordContext(context, event); });
+    cu.EventRecord = [](CUevent event, CUstream stream) {
+        return unlessHeldUp([=] { return recordEvent(event, stream); });
     };
     cu.EventQuery = [](CUevent event) { return call([=] { return queryEvent(event); }); };
     cu.EventSynchronize = [](CUevent event) {
@@ -232,26 +227,6 @@ void addStreamFunctions(Driver& cu) {
         return call([=] {
             return *out = static_cast<float>(eventOf(end).marks.at(0).position - eventOf(start).marks.at(0).position),
                    CUDA_SUCCESS;
-        });
-    };
-    using UserObject = std::shared_ptr<void>;
-    cu.UserObjectCreate = [](CUuserObject* out, void* pointer, CUhostFn destroy, unsigned /*count*/,
-                             unsigned /*flags*/) {
-        return call(
-            [=] { return *out = reinterpret_cast<CUuserObject>(new UserObject(pointer, destroy)), CUDA_SUCCESS; });
-    };
-    cu.UserObjectRelease = [](CUuserObject object, unsigned /*count*/) {
-        return call([=] { return delete reinterpret_cast<UserObject*>(object), CUDA_SUCCESS; });
-    };
-    cu.GraphRetainUserObject = [](CUgraph graph, CUuserObject object, unsigned /*count*/, unsigned /*flags*/) {
-        return call([=] {
-            reinterpret_cast<Graph*>(graph)->userObjects[object].reset(reinterpret_cast<UserObject*>(object));
-            return CUDA_SUCCESS;
-        });
-    };
-    cu.GraphReleaseUserObject = [](CUgraph graph, CUuserObject object, unsigned /*count*/) {
-        return call([=] {
-            return machine().graphs.at(graph)->userObjects.erase(object) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
         });
     };
 }

@@ -4,6 +4,7 @@
 #include <Support/Basics.hpp>
 #include <Support/Gpu.hpp>
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #define EXPECT_CUDA(call) EXPECT_EQ(call, cudaSuccess)
@@ -76,7 +77,9 @@ using SimulationTest = WithEmptyPools<NeedsSimulation>;
 /// A stream that the user made, and that the library is told nothing about.
 class RawStream {
 public:
-    RawStream() { EXPECT_CUDA(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking)); }
+    explicit RawStream(unsigned flags = cudaStreamNonBlocking) {
+        EXPECT_CUDA(cudaStreamCreateWithFlags(&handle_, flags));
+    }
     RawStream(const RawStream&) = delete;
     RawStream& operator=(const RawStream&) = delete;
     ~RawStream() { EXPECT_CUDA(cudaStreamDestroy(handle_)); }
@@ -88,39 +91,65 @@ private:
     cudaStream_t handle_ = nullptr;
 };
 
-using Captured = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
+/// A function of the driver's, as code reaches it that is not linked with the library.
+template <class Function> Function* unlinked(const char* name, unsigned version = 12000) {
+    void* address = nullptr;
+    EXPECT_CUDA(cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableLegacyStream, nullptr));
+    return reinterpret_cast<Function*>(address);
+}
+
+/// How a program's graphs are made and destroyed.
+struct GraphCalls {
+    /// As code that the link options do not reach.
+    static const GraphCalls& foreign() {
+        static const GraphCalls calls{unlinked<decltype(cuStreamEndCapture)>("cuStreamEndCapture"),
+                                      unlinked<decltype(cuGraphInstantiateWithFlags)>("cuGraphInstantiateWithFlags"),
+                                      unlinked<decltype(cuGraphDestroy)>("cuGraphDestroy"),
+                                      unlinked<decltype(cuGraphExecDestroy)>("cuGraphExecDestroy")};
+        return calls;
+    }
+
+    std::function<int(cudaStream_t, cudaGraph_t*)> endCapture = cudaStreamEndCapture;
+    std::function<int(cudaGraphExec_t*, cudaGraph_t, unsigned long long)> instantiate = cudaGraphInstantiateWithFlags;
+    std::function<int(cudaGraph_t)> destroyGraph = cudaGraphDestroy;
+    std::function<int(cudaGraphExec_t)> destroyExecutable = cudaGraphExecDestroy;
+};
+
+using Captured = std::unique_ptr<CUgraph_st, std::function<int(cudaGraph_t)>>;
 
 /// The graph of what `body` queues on the stream.
 template <class Body>
 Captured capture(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal,
-                 decltype(&cudaStreamBeginCapture) begin = cudaStreamBeginCapture) {
+                 const GraphCalls& calls = {}) {
     cudaGraph_t graph = nullptr;
-    EXPECT_CUDA(begin(stream, mode));
+    EXPECT_CUDA(cudaStreamBeginCapture(stream, mode));
     try {
         body();
     } catch (...) {
-        if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) {
-            cudaGraphDestroy(graph);
+        if (calls.endCapture(stream, &graph) == 0) {
+            calls.destroyGraph(graph);
         }
+        cudaGetLastError();
         throw;
     }
-    if (cudaStreamEndCapture(stream, &graph) != cudaSuccess) {
+    if (calls.endCapture(stream, &graph) != 0) {
+        cudaGetLastError();
         throw std::runtime_error("the capture was spoiled");
     }
-    return {graph, cudaGraphDestroy};
+    return {graph, calls.destroyGraph};
 }
 
 /// An executable graph.
 class Graph {
 public:
-    using Instantiate = cudaError_t (*)(cudaGraphExec_t*, cudaGraph_t, unsigned long long);
-
-    explicit Graph(const Captured& graph, Instantiate instantiate = cudaGraphInstantiate) {
-        EXPECT_CUDA(instantiate(&executable_, graph.get(), 0));
+    explicit Graph(const Captured& graph, const GraphCalls& calls = {}) : destroy_(calls.destroyExecutable) {
+        EXPECT_EQ(calls.instantiate(&executable_, graph.get(), 0), 0);
     }
 
-    /// Takes the arguments of `capture`.
-    template <class... Rest> Graph(cudaStream_t stream, Rest... rest) : Graph(capture(stream, rest...)) {}
+    template <class Body>
+    Graph(cudaStream_t stream, Body body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal,
+          const GraphCalls& calls = {})
+        : Graph(capture(stream, body, mode, calls), calls) {}
 
     void update(const Captured& graph) const {
         cudaGraphExecUpdateResultInfo info{};
@@ -129,22 +158,19 @@ public:
 
     Graph(const Graph&) = delete;
     Graph& operator=(const Graph&) = delete;
-    ~Graph() { EXPECT_CUDA(cudaGraphExecDestroy(executable_)); }
+    ~Graph() { EXPECT_EQ(destroy_(executable_), 0); }
 
     void launch(cudaStream_t stream) const {
         EXPECT_CUDA(cudaGraphLaunch(executable_, stream));
         cudaGetLastError(); // So that a failure here is not blamed on the next kernel.
     }
 
+    [[nodiscard]] cudaGraphExec_t get() const { return executable_; }
+
 private:
+    std::function<int(cudaGraphExec_t)> destroy_;
     cudaGraphExec_t executable_ = nullptr;
 };
-
-// As code that is not linked with the library calls them.
-// NOLINTBEGIN(bugprone-reserved-identifier)
-extern "C" decltype(cudaStreamBeginCapture) __real_cudaStreamBeginCapture;
-extern "C" std::remove_pointer_t<Graph::Instantiate> __real_cudaGraphInstantiate;
-// NOLINTEND(bugprone-reserved-identifier)
 
 /// A block that a kernel has written, and that another will check once the gate opens.
 struct BusyBlock {

@@ -60,7 +60,9 @@ struct Simulation {
     bool concurrentManagedAccess = true;
     bool hostRegister = true;
     bool compilesPtx = true;
+    bool loadsEagerly = true; ///< As the tests have a real GPU do.
 
+    std::atomic<bool> interleaves{false}; ///< Calls often let another thread go first.
     std::atomic<std::uint64_t> calls{0};
     std::atomic<std::uint64_t> hints{0}; ///< Prefetches and advice.
     std::atomic<std::uint64_t> launchesWithUserObjects{0};

@@ -82,7 +82,7 @@ TEST_F(CudaLayoutsInAFreshProcess, ATransposeCanBeCapturedAndIsOneLaunchOnceWarm
         const RawStream stream;
         Square square(stream);
         const Graph beforeLoading(stream.get(), [&] { square.transpose(stream); });
-        square.transpose(stream);
+        square.transpose({});
         const auto graph = capture(stream.get(), [&] { square.transpose(stream); });
         std::size_t nodes = 0;
         EXPECT_CUDA(cudaGraphGetNodes(graph.get(), nullptr, &nodes));
@@ -114,9 +114,30 @@ TEST_F(SimulatedLayouts, TheFirstLeavesAnUnseenCaptureOfItsStreamSound) {
         const auto unowned = [](auto& buffer) { return TensorView<int, Device, 2>(buffer.data(), buffer.shape()); };
         const Graph graph(
             stream.get(), [&] { copy(unowned(square.from).transposed(), unowned(square.to), stream); },
-            cudaStreamCaptureModeGlobal, __real_cudaStreamBeginCapture);
+            cudaStreamCaptureModeGlobal, GraphCalls::foreign());
         graph.launch(stream.get());
         EXPECT_TRUE(square.transposed(stream));
+    });
+}
+
+TEST_F(SimulatedLayouts, WithLazyLoadingTheKernelComesOnceTheStreamsAreIdle) {
+    inFreshProcess([] {
+        machine().loadsEagerly = false;
+        const RawStream stream;
+        const Stream other;
+        Square square(stream);
+        const auto calls = [&] {
+            const std::uint64_t before = machine().calls;
+            square.transpose(stream);
+            return machine().calls - before;
+        };
+        Gpu::Gate gate(other.get());
+        calls();
+        const std::uint64_t withoutKernel = calls();
+        EXPECT_TRUE(gate.open());
+        EXPECT_CUDA(cudaDeviceSynchronize());
+        calls();
+        EXPECT_LE(calls() + Square::side / 2, withoutKernel);
     });
 }
 

@@ -42,8 +42,34 @@ TEST(Trace, VersionOneIsReadForEachMemory) {
 
 TEST(Trace, AnRmmLogIsReadWithAllThatRealOnesHold) {
     const Trace trace = parseTrace(rmmLog);
-    EXPECT_EQ(describe(trace), "+0:100@0 +1:200@1 -0:100@1 +2:300@0 -1:200@1 -2:300@0 ");
+    EXPECT_EQ(describe(trace), "+0:64@0 -0:64@0 +1:100@0 +2:200@1 -1:100@1 +3:300@0 -2:200@1 -3:300@0 ");
     EXPECT_EQ(std::tuple(trace.unmatchedFrees, trace.failedAllocations, trace.liveAtEnd), std::tuple(1, 1, 2));
+}
+
+TEST(Trace, ABlockFromBeforeAnRmmLogIsLiveFromItsStart) {
+    const Trace trace = parseTrace(rmmLog + "1,10:00:01,free,0x9000,5000,0\n");
+    EXPECT_EQ(trace.allocations(), 3U);
+    EXPECT_EQ(replay(trace, {}).statistics.peakLiveBytes, 5500U);
+}
+
+TEST(Trace, StreamsAreToldApartAsTheProgramHadThem) {
+    EXPECT_THAT(
+        parseTrace(rmmLog +
+                   "1,t,allocate,0xa,1,0x1\n1,t,allocate,0xb,1,0x2\n2,t,allocate,0xc,1,0x2\n2,t,free,0xc,1,0x0055AA\n")
+            .streams,
+        testing::ElementsAre("0", "0x55aa", "default of thread 1", "default of thread 2"));
+    EXPECT_EQ(parseTrace("mila-trace 1\na 1 7 0 0\na 1 07 0 0\n").streams.size(), 1U);
+}
+
+TEST(Trace, AnRmmLogThatEndsWithinARowIsCutShort) {
+    for (const std::string row : {"2,10:00:01,allocate,0x7fc0,400,0x55aa", "2,10:00:01,allocate,0x7fc0,400,0x66bb"}) {
+        for (std::size_t size = 1; size <= row.size(); ++size) {
+            const Trace trace = parseTrace(rmmLog + row.substr(0, size));
+            const bool whole = size == row.size() || row.substr(0, size).ends_with("400,0"); // The default stream.
+            EXPECT_EQ(std::pair(trace.cutShort, trace.allocations()), std::pair(!whole, std::size_t{whole ? 4U : 3U}))
+                << size;
+        }
+    }
 }
 
 TEST(Trace, FilesAsUsersSaveThemReadAsCleanOnes) {
@@ -82,6 +108,11 @@ TEST(Trace, AMalformedOneIsReportedWithItsLine) {
         {"\x80\x04", "PyTorch snapshot"},
         {replaced(rmmLog, ",200,", ",2.1E+09,"),
          "line 4: a size must be a whole number from 0 to 140737488355328, in plain digits (a spreadsheet"},
+        {rmmLog + "####,t,allocate,0xa,1,0\n", "line 9: this is a row"},
+        {"1,t,allocate,0xa,1,0\n" + rmmLog, "line 1: an RMM log's header must come before"},
+        {rmmLog + "1,t,allocate,0xa,1,0,t,allocate,0xb,1,0\n", "line 9: a row needs 6 columns"},
+        {rmmLog + "1,t,allocate,0,1,0\n", "line 9: an allocation that has a size"},
+        {rmmLog + "1,t,free,0x7f00,64,0\n", "line 9: this pointer was freed before"},
         {replaced(rmmLog, "Size", "Bytes"), "column named \"size\""},
         {replaced(rmmLog, "0x7fb0", "0x7fa0"), "line 4: this pointer is still live"}};
     for (const auto& [text, message] : cases) {

@@ -1,13 +1,11 @@
 """MilaCompute's GPU memory pool, for PyTorch and CuPy."""
 
-import contextlib
 import ctypes
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from mila_compute._native import call
 
-__all__ = ["Statistics", "capturing", "statistics", "trim", "use_in_cupy", "use_in_pytorch"]
+__all__ = ["Statistics", "statistics", "trim", "use_in_cupy", "use_in_pytorch"]
 
 
 class Statistics(NamedTuple):
@@ -29,17 +27,6 @@ def use_in_cupy() -> None:
     from mila_compute._cupy import install
 
     install()
-
-
-@contextlib.contextmanager
-def capturing() -> Iterator[None]:
-    """Wrap a graph capture that is not PyTorch's, such as CuPy's: the pool cannot see it begin."""
-    notice = ctypes.c_void_p()
-    call("milaToggleCapture", ctypes.byref(notice))
-    try:
-        yield
-    finally:
-        call("milaToggleCapture", ctypes.byref(notice))
 
 
 def statistics(device: int = 0) -> Statistics:

@@ -20,8 +20,8 @@ def main() -> None:
     except (SnapshotError, OSError) as error:
         parser.exit(2, f"{arguments.snapshot}: {error}\n")
     print(
-        f"{result.allocations} allocations. Left out: {result.unmatched_frees} frees of blocks from "
-        f"before the recording, and {result.failed_allocations} failed allocations."
+        f"{result.allocations} allocations, after {result.earlier_blocks} blocks from before the recording. "
+        f"Left out: {result.failed_allocations} failed allocations."
     )
 
 

@@ -1,16 +1,38 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Captures.hpp>
-#include <Mila/Compute/Cuda/EventFences.hpp>
-#include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Pool/Timeline.hpp>
+
+#include <map>
+#include <mutex>
 
 namespace Mila::Dnn::Compute::Detail {
 
 /// The work of all streams on all devices that have a context: what `cudaFree` would wait for.
+///
+/// It has no fence. CUDA's calls for that end every capture in the process, and nobody can tell whether one is open.
+/// Freeing memory of the driver's waits for the same work and spares captures, so `finish` does that.
 class AllWork final : public Timeline {
 public:
+    /// While it holds, `finish` does not start. The driver holds up events and launches for as long as that waits.
+    class Pause {
+    public:
+        Pause() noexcept : all_(&instance()) { ++all_->pauses_; }
+        Pause(const Pause&) = delete;
+        Pause& operator=(const Pause&) = delete;
+        ~Pause() { --all_->pauses_; }
+
+        /// False if it came too late.
+        explicit operator bool() const noexcept { return !all_->finishing_; }
+
+    private:
+        AllWork* all_;
+    };
+
     static AllWork& instance() { return *processWide<Holder>().timeline; }
+
+    void finish() override;
 
 private:
     struct Holder {
@@ -18,48 +40,39 @@ private:
         std::shared_ptr<AllWork> timeline = std::make_shared<AllWork>();
     };
 
-    Progress query(Ticket ticket) override {
-        const auto served = [&] { return reached(ticket); }; // By another thread's fence.
-        const auto lock = lockBriefly(mutex_, served);
-        if (served()) {
-            return Progress::reached;
-        }
-        auto& captures = processWide<Captures>();
-        const auto noNewCapture = captures.holdOff();
-        std::erase_if(devices_, [](const auto& device) { return !device.second.context().alive(); });
-        if (ticket > recorded_ && !captures.anyOpen()) {
-            record();
-        }
-        Ticket done = recorded_;
-        for (auto& [device, fences] : devices_) {
-            const ContextScope scope(fences.context());
-            done = std::min(done, fences.poll());
-        }
-        advance(done);
-        if (reached(ticket)) {
-            return Progress::reached;
-        }
-        return ticket > recorded_ ? Progress::blocked : Progress::pending;
+    Progress query(Ticket /*ticket*/) override { return Progress::unfenced; }
+    void waitFor(const Context& context);
+
+    alignas(64) std::atomic<int> pauses_{0};
+    std::atomic<bool> finishing_{false};
+    std::mutex mutex_;
+    std::map<const Context*, void*> kept_; ///< A block that keeps the driver from pinning a page for each wait.
+};
+
+/// Lets `AllWork` stand in for the fences that a timeline lacks. Not thread-safe.
+class StandIns {
+public:
+    /// The next `finish` serves the ticket.
+    void add(Timeline::Ticket ticket) noexcept {
+        const Timeline::Ticket all = AllWork::instance().now();
+        older_ = newer_.all != all ? newer_ : older_;
+        newer_ = {ticket, all};
     }
 
-    void record() {
-        const Ticket ticket = cut();
-        for (int device = 0; device < driver().deviceCount; ++device) {
-            if (!devices_.contains(device) && !Context::active(device)) {
-                continue;
-            }
-            EventFences& fences = devices_.try_emplace(device, Context::primary(device)).first->second;
-            const ContextScope scope(fences.context());
-            check(fences.record(ticket,
-                                [&](CUevent event) { return scope->CtxRecordEvent(fences.context().handle, event); }),
-                  "cuCtxRecordEvent");
-        }
-        recorded_ = ticket;
+    /// The last ticket that has been served.
+    [[nodiscard]] Timeline::Ticket served() const noexcept {
+        const AllWork& all = AllWork::instance();
+        return all.reached(newer_.all) ? newer_.own : all.reached(older_.all) ? older_.own : 0;
     }
 
-    alignas(64) std::mutex mutex_; ///< Taken before captures are held off.
-    std::map<int, EventFences> devices_;
-    Ticket recorded_ = 0;
+private:
+    struct Pair {
+        Timeline::Ticket own = 0;
+        Timeline::Ticket all = 0;
+    };
+
+    Pair older_; ///< For a `finish` that is under way.
+    Pair newer_;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

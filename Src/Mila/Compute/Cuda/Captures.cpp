@@ -1,89 +1,136 @@
 #include <Mila/Compute/Cuda/Captures.hpp>
-#include <Mila/Compute/Platform/ProcessObjects.hpp>
-#include <Mila/Compute/Pool/Diversions.hpp>
-
-#include <algorithm>
+#include <Mila/Compute/Platform/PerThread.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
+namespace {
 
-void Captures::await(Timeline& timeline, Timeline::Ticket ticket) {
-    using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::seconds patience{10};
-    auto until = Clock::time_point::max();
-    for (auto progress = timeline.poll(ticket); progress != Timeline::Progress::reached;
-         progress = timeline.poll(ticket)) {
-        if (progress == Timeline::Progress::blocked) {
-            const std::scoped_lock lock(mutex_);
-            const auto thread = std::this_thread::get_id();
-            until = std::min(until, Clock::now() + patience);
-            if (Clock::now() > until || announcers_.contains(thread) ||
-                std::ranges::any_of(open_, [thread](const auto& entry) { return entry.second.thread == thread; })) {
-                throw std::logic_error(
-                    "this call would have to wait for all streams, which an open capture forbids: pass a stream, and a buffer made on a Stream");
+using UsedStreams = std::vector<std::weak_ptr<StreamTimeline>>;
+
+} // namespace
+
+std::shared_ptr<Timeline> Captures::enter(CUstream stream, StreamTimeline* own) {
+    if (own != nullptr) {
+        own->noteCapture();
+    }
+    const CaptureInfo capture(stream);
+    if (capture.status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+        const auto timeline = processWide<Graphs>().memoryOf(capture)->timelineOf(stream, own);
+        timeline->noteCall(capture, own == nullptr);
+        witness(capture, timeline);
+        return timeline;
+    }
+    const std::scoped_lock lock(mutex_);
+    dismissWitnesses();
+    const auto known = std::ranges::find_if(open_, [stream](const Witness& each) {
+        return each.named == stream && each.thread == std::this_thread::get_id();
+    });
+    return known != open_.end() ? known->timeline.lock() : nullptr;
+}
+
+void Captures::witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline) {
+    const auto thread = std::this_thread::get_id();
+    std::unique_lock lock(mutex_);
+    if (std::ranges::any_of(open_,
+                            [&](const Witness& each) { return each.capture == capture.id && each.thread == thread; })) {
+        return;
+    }
+    lock.unlock();
+    const Context& context = Context::of(capture.stream);
+    
+    std::list<Witness> taken;
+    lock.lock();
+    dismissWitnesses();
+    if (const auto idle =
+            std::ranges::find(idle_, &context, [](const Witness& each) { return &each.stream.context(); });
+        idle != idle_.end()) {
+        taken.splice(taken.end(), idle_, idle);
+    }
+    lock.unlock();
+    Witness& joining = taken.empty() ? taken.emplace_back(context) : taken.front();
+    const ContextScope scope(context);
+    check(scope->EventRecord(joining.joined.get(), capture.stream), "cuEventRecord");
+    check(scope->StreamWaitEvent(joining.stream.get(), joining.joined.get(), 0), "cuStreamWaitEvent");
+    joining.thread = thread;
+    joining.capture = capture.id;
+    joining.named = capture.stream;
+    joining.timeline = timeline;
+    lock.lock();
+    open_.splice(open_.end(), taken);
+    anyOpen_ = true;
+}
+
+void Captures::dismissWitnesses() {
+    const auto wasReset = [](const Witness& each) { return !each.stream.context().notReset(); };
+    open_.remove_if(wasReset);
+    idle_.remove_if(wasReset);
+    for (auto next = open_.begin(); next != open_.end();) {
+        if (const auto each = next++; !capturing(each->stream.get())) {
+            idle_.splice(idle_.end(), open_, each);
+        }
+    }
+    anyOpen_ = !open_.empty();
+}
+
+void Captures::noteUser(StreamTimeline& timeline) noexcept {
+    auto* used = timeline.noteUser() ? perThread<UsedStreams>() : nullptr;
+    if (used == nullptr) {
+        return;
+    }
+    try {
+        if (used->size() == used->capacity()) {
+            std::erase_if(*used, [](const auto& known) { return known.expired(); });
+        }
+        const auto self = std::static_pointer_cast<StreamTimeline>(timeline.shared_from_this());
+        if (std::ranges::none_of(
+                *used, [&](const auto& known) { return !known.owner_before(self) && !self.owner_before(known); })) {
+            used->push_back(self);
+        }
+    } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): `failOwn` covers a stream that is not listed.
+    }
+}
+
+std::vector<std::shared_ptr<Timeline>> Captures::ofThisThread() {
+    std::vector<std::shared_ptr<Timeline>> graphs;
+    if (anyOpen_) {
+        const std::scoped_lock lock(mutex_);
+        dismissWitnesses();
+        for (const Witness& each : open_) {
+            if (auto timeline = each.thread == std::this_thread::get_id() ? each.timeline.lock() : nullptr) {
+                graphs.push_back(std::move(timeline));
             }
         }
-        std::this_thread::yield();
     }
-}
-
-void Captures::afterReset() noexcept {
-    const std::scoped_lock lock(mutex_);
-    const auto gone = static_cast<int>(std::erase_if(
-        open_, [](const auto& entry) { return entry.second.context != nullptr && !entry.second.context->alive(); }));
-    count_ -= gone;
-    processWide<Diversions>().count -= gone;
-}
-
-void Captures::begin(CUstream stream, const Context* context, const std::function<bool()>& begin) {
-    const std::unique_lock gate(gate_);
-    if (begin()) {
-        const std::scoped_lock lock(mutex_);
-        if (open_.insert_or_assign(keyOf(stream), Open{std::this_thread::get_id(), context}).second) {
-            ++count_;
-            ++processWide<Diversions>().count;
-        }
-    }
-}
-
-void Captures::end(CUstream stream) noexcept {
-    const std::scoped_lock lock(mutex_);
-    if (open_.erase(keyOf(stream)) != 0) {
-        --count_;
-        --processWide<Diversions>().count;
-    }
-}
-
-std::shared_ptr<void> Captures::announce() {
-    const std::unique_lock gate(gate_);
-    const std::scoped_lock lock(mutex_);
-    const auto entry = announcers_.insert(std::this_thread::get_id());
-    ++announced_;
-    ++processWide<Diversions>().count;
-    return {nullptr, [this, entry](void* /*nothing*/) {
-                const std::scoped_lock relock(mutex_);
-                announcers_.erase(entry);
-                --announced_;
-                --processWide<Diversions>().count;
-            }};
-}
-
-std::vector<std::shared_ptr<Timeline>> Captures::begunByThisThread() {
-    std::vector<CUstream> streams;
-    if (anyOpen()) {
-        const std::scoped_lock lock(mutex_);
-        for (const auto& [key, open] : open_) {
-            if (open.thread == std::this_thread::get_id()) {
-                streams.push_back(key.first);
+    auto* used = graphs.empty() ? perThread<UsedStreams>() : nullptr;
+    for (std::size_t index = used != nullptr ? used->size() : 0; index-- > 0;) {
+        const auto stream = (*used)[index].lock();
+        const auto enterIt = [&](CUstream handle) {
+            if (auto timeline = enter(handle, stream.get())) {
+                graphs.push_back(std::move(timeline));
             }
+        };
+        if (!stream || !stream->ifCapturing(std::cref(enterIt))) {
+            (*used)[index].swap(used->back());
+            used->pop_back();
         }
     }
-    std::vector<std::shared_ptr<Timeline>> timelines;
-    for (CUstream stream : streams) {
-        if (auto timeline = processWide<Graphs>().timelineOf(stream)) {
-            timelines.push_back(std::move(timeline));
-        }
+    return graphs;
+}
+
+bool Captures::failOwn() noexcept {
+    const Driver& cu = driver();
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    cu.ThreadExchangeStreamCaptureMode(&mode);
+    const bool failed = mode != CU_STREAM_CAPTURE_MODE_RELAXED && Context::current() != nullptr &&
+                        cu.MemFree(0) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    cu.ThreadExchangeStreamCaptureMode(&mode);
+    return failed;
+}
+
+void Captures::fail(CUstream stream) noexcept {
+    unsigned long long id = 0;
+    if (stream != CU_STREAM_LEGACY) {
+        driver().StreamGetId(stream, &id); // Which a capture forbids.
     }
-    return timelines;
 }
 
 } // namespace Mila::Dnn::Compute::Detail

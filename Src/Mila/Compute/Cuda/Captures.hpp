@@ -1,69 +1,54 @@
 #pragma once
 
+#include <Mila/Compute/Cuda/Event.hpp>
 #include <Mila/Compute/Cuda/Graphs.hpp>
-
-#include <set>
-#include <shared_mutex>
-#include <vector>
+#include <Mila/Compute/Cuda/HelperStream.hpp>
+#include <Mila/Compute/Cuda/StreamTimeline.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
-inline bool isDefaultStream(CUstream stream) noexcept {
-    return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-}
-
-/// The stream captures of the process.
+/// Which captures a thread is in. A call that names a stream asks that, but one without has nothing to ask.
 class Captures {
 public:
     static constexpr const char* processName = "Captures";
 
-    struct Uncount {
-        void operator()(Captures* captures) const noexcept { --captures->count_; }
-    };
-    using Note = std::unique_ptr<Captures, Uncount>;
+    /// The timeline for a call on a stream that is capturing. `own` is that of its `Stream`, if it has one.
+    /// Null if the capture has failed before this thread's first such call.
+    std::shared_ptr<Timeline> enter(CUstream stream, StreamTimeline* own);
 
-    /// Holds off new captures. Fences are recorded under it, since one in a capture would spoil it.
-    [[nodiscard]] std::shared_lock<std::shared_mutex> holdOff() { return std::shared_lock(gate_); }
+    /// Makes this thread the last user of a `Stream`.
+    static void noteUser(StreamTimeline& timeline) noexcept;
 
-    /// Whether any capture is known to be open. Call it under `holdOff`.
-    [[nodiscard]] bool anyOpen() const noexcept { return count_ > 0 || anyAnnounced(); }
+    /// The open captures in which this thread has named a stream, or else those of the `Stream`s that it used last.
+    std::vector<std::shared_ptr<Timeline>> ofThisThread();
 
-    /// Waits on the host. Throws `std::logic_error` if a capture stands in the way and does not end.
-    void await(Timeline& timeline, Timeline::Ticket ticket);
+    /// Fails this thread's own captures, as `cudaMalloc` would, and says whether there were any. CUDA has no gentler
+    /// way to tell. Other threads' captures, and those that allow `cudaMalloc`, are left alone.
+    static bool failOwn() noexcept;
 
-    /// Runs `begin`, which returns whether it began a capture on `stream`.
-    void begin(CUstream stream, const Context* context, const std::function<bool()>& begin);
-
-    /// Notes that `stream` is not capturing any more.
-    void end(CUstream stream) noexcept;
-
-    /// Forgets the captures that a reset has ended.
-    void afterReset() noexcept;
-
-    /// Notes that a capture may begin unseen, on any stream, while the result lives.
-    [[nodiscard]] std::shared_ptr<void> announce();
-
-    /// Whether a capture is announced. Call it under `holdOff`.
-    [[nodiscard]] bool anyAnnounced() const noexcept { return announced_ > 0; }
-
-    /// Counts a capture that someone else began, for as long as the result lives.
-    [[nodiscard]] Note noteForeign() noexcept { return ++count_, Note(this); }
-
-    /// The timelines of the open captures that this thread began.
-    std::vector<std::shared_ptr<Timeline>> begunByThisThread();
+    /// Fails the stream's capture, so that no graph comes of it.
+    static void fail(CUstream stream) noexcept;
 
 private:
-    struct Open {
+    /// A stream that joins a capture and adds nothing. Unlike a raw handle, it can still be asked afterwards.
+    struct Witness {
+        explicit Witness(const Context& context) : stream(context), joined(context.device) {}
+
+        HelperStream stream;
+        Event joined;
         std::thread::id thread;
-        const Context* context;
+        cuuint64_t capture = 0;
+        CUstream named = nullptr; ///< Only for comparing.
+        std::weak_ptr<Timeline> timeline;
     };
 
-    std::shared_mutex gate_;
-    std::atomic<int> count_{0};
-    std::atomic<int> announced_{0};
+    void witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline);
+    void dismissWitnesses();
+
+    std::atomic<bool> anyOpen_{false};
     std::mutex mutex_;
-    std::map<StreamKey, Open> open_;
-    std::multiset<std::thread::id> announcers_;
+    std::list<Witness> open_;
+    std::list<Witness> idle_;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -18,41 +18,121 @@ struct Contexts {
         std::vector<std::atomic<const Context*>>(static_cast<std::size_t>(driver().deviceCount));
 };
 
+struct CreationListener {
+    static constexpr const char* processName = "CreationListener";
+    std::atomic<void (*)(const Context&)> call{nullptr};
+};
+
+/// Lives on the driver's thread for one context's host functions.
+class Watcher {
+public:
+    Watcher() = default;
+    Watcher(const Watcher&) = delete;
+    Watcher& operator=(const Watcher&) = delete;
+    ~Watcher() { context_->watched = false; }
+
+    void watch(Context& context) noexcept {
+        context_ = context_ != nullptr ? context_ : &context;
+        context_->watched = context_ == &context; // A thread that serves two would outlive a reset of either.
+    }
+
+private:
+    Context* context_ = nullptr;
+};
+
+// A reset frees the handles of streams, so the fast path must rule one out before it asks about a capture. CUDA tells
+// nobody of a reset, but ends that thread first. Where that has not been seen to hold, each call asks for the context.
+void startWatcher(Context& context) {
+    constexpr int driverSeen = 13000;
+    const ContextScope scope(context);
+    CUstream stream = nullptr;
+    if (scope->version == driverSeen &&
+        scope->StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0) == CUDA_SUCCESS) {
+        const auto watch = [](void* watched) {
+            thread_local Watcher watcher;
+            watcher.watch(*static_cast<Context*>(watched));
+        };
+        scope->LaunchHostFunc(stream, watch, &context);
+        context.dispose([stream] { return driver().StreamDestroy(stream); });
+    }
+}
+
+/// The device's living primary context, if that is `handle`.
+const Context* knownAs(CUcontext handle) {
+    for (const Context* known : processWide<Contexts>().latest) {
+        if (known != nullptr && known->handle == handle && known->notReset()) {
+            return known;
+        }
+    }
+    return nullptr;
+}
+
 } // namespace
 
 const Context& Context::primary(int device) {
     checkOrdinal(device);
     auto& contexts = processWide<Contexts>();
     auto& latest = contexts.latest[static_cast<std::size_t>(device)];
-    if (const Context* known = latest; known != nullptr && known->alive()) {
+    if (const Context* known = latest; known != nullptr && known->notReset()) {
         return *known;
     }
-    const std::scoped_lock lock(contexts.mutex);
-    if (const Context* known = latest; known == nullptr || !known->alive()) {
-        const RelaxedCapture relaxed;
-        Context fresh{.device = device};
-        check(driver().DevicePrimaryCtxRetain(&fresh.handle, device), "cuDevicePrimaryCtxRetain");
-        check(driver().CtxGetId(fresh.handle, &fresh.id), "cuCtxGetId");
-        latest = &contexts.all.emplace_back(fresh);
+    std::unique_lock lock(contexts.mutex);
+    const Context* earlier = latest;
+    if (earlier != nullptr && earlier->alive()) {
+        return *earlier;
     }
-    return *latest;
+    const auto listeners = earlier != nullptr ? contexts.resetListeners : std::vector<std::function<void()>>();
+    const bool created = !active(device);
+    const RelaxedCapture relaxed;
+    Context& fresh = contexts.all.emplace_back();
+    fresh.device = device;
+    check(driver().DevicePrimaryCtxRetain(&fresh.handle, device), "cuDevicePrimaryCtxRetain");
+    check(driver().CtxGetId(fresh.handle, &fresh.id), "cuCtxGetId");
+    startWatcher(fresh);
+    if (const auto listener = processWide<CreationListener>().call.load(); created && listener != nullptr) {
+        listener(fresh);
+    }
+    latest = &fresh;
+    lock.unlock();
+    for (const auto& listener : listeners) {
+        listener();
+    }
+    return fresh;
 }
 
-const Context* Context::find(CUstream stream) {
-    CUcontext handle = nullptr;
-    check(driver().StreamGetCtx(stream, &handle), "cuStreamGetCtx");
-    CUdevice device = 0;
-    check(ContextScope(handle)->CtxGetDevice(&device), "cuCtxGetDevice");
-    return active(device) && primary(device).handle == handle ? &primary(device) : nullptr;
-}
-
+// Asking the legacy stream anything would end a capture on any stream that it joins.
 const Context& Context::of(CUstream stream) {
-    const Context* context = find(stream);
-    if (context == nullptr) {
-        throw std::invalid_argument(
-            "this stream belongs to a context other than its device's primary one, which the CUDA runtime uses");
+    CUcontext handle = current();
+    if (!isDefaultStream(stream)) {
+        check(driver().StreamGetCtx(stream, &handle), "cuStreamGetCtx");
+    } else if (handle == nullptr) {
+        return primary(0);
     }
-    return *context;
+    if (const Context* known = knownAs(handle)) {
+        return *known;
+    }
+    CUdevice device = 0;
+    const CUresult result = ContextScope(handle)->CtxGetDevice(&device);
+    if (result == CUDA_ERROR_CONTEXT_IS_DESTROYED) { // A thread keeps a primary context current through a reset.
+        for (const Context* known : processWide<Contexts>().latest) {
+            if (known != nullptr && known->handle == handle) {
+                return primary(known->device);
+            }
+        }
+    }
+    check(result, "cuCtxGetDevice");
+    CUgreenCtx green = nullptr;
+    if ((active(device) && primary(device).handle == handle) ||
+        (driver().StreamGetGreenCtx(stream, &green) == CUDA_SUCCESS && green != nullptr)) {
+        return primary(device);
+    }
+    throw std::invalid_argument(
+        "only a device's primary context, which the CUDA runtime uses, and its green contexts can use the pools");
+}
+
+CUcontext Context::forStream(CUstream stream) const {
+    CUcontext now = isDefaultStream(stream) ? current() : nullptr;
+    return now != nullptr && now != handle && &of(stream) == this ? now : handle;
 }
 
 bool Context::active(int device) {
@@ -74,15 +154,7 @@ void Context::onReset(std::function<void()> listener) {
     contexts.resetListeners.push_back(std::move(listener));
 }
 
-void Context::afterReset() {
-    auto& contexts = processWide<Contexts>();
-    std::unique_lock lock(contexts.mutex);
-    const auto listeners = contexts.resetListeners;
-    lock.unlock();
-    for (const auto& listener : listeners) {
-        listener();
-    }
-}
+void Context::onCreation(void (*listener)(const Context&)) noexcept { processWide<CreationListener>().call = listener; }
 
 bool Context::alive() const noexcept {
     if (forked()) {
@@ -103,14 +175,12 @@ const Context& living(const Context* context, const void* handle) {
     return *context;
 }
 
-void Context::dispose(std::function<CUresult()> release) const noexcept {
-    Detail::dispose([this, release = std::move(release)] {
-        if (!alive()) {
-            return CUDA_SUCCESS;
-        }
-        const ContextScope scope(*this);
-        return release();
-    });
+bool capturing(CUstream stream) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    if (stream != CU_STREAM_LEGACY) { // Which cannot be captured.
+        check(driver().StreamIsCapturing(stream, &status), "cuStreamIsCapturing");
+    }
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 } // namespace Mila::Dnn::Compute::Detail

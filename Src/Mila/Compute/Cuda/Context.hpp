@@ -2,17 +2,21 @@
 
 #include <Mila/Compute/Cuda/Driver.hpp>
 
+#include <atomic>
+
 namespace Mila::Dnn::Compute::Detail {
+
+inline bool isDefaultStream(CUstream stream) noexcept {
+    return stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
 
 /// One life of a device's primary context; a reset starts another. Never destroyed.
 struct Context {
     /// The device's living context, which is made if there is none.
     static const Context& primary(int device);
 
-    /// The context of a stream; of a default one, the current context. Null unless it is a primary context.
-    static const Context* find(CUstream stream);
-
-    /// The same, but it throws in place of null.
+    /// The primary context of a stream; for a default stream, of the current context. A green context counts as its
+    /// device's primary one. Throws `std::invalid_argument` for any other.
     static const Context& of(CUstream stream);
 
     static bool active(int device);
@@ -20,19 +24,29 @@ struct Context {
     /// The context that the default streams mean on this thread, or null if there is none yet.
     static CUcontext current();
 
-    /// Registers what `afterReset` calls, for the life of the process.
+    /// Registers what runs, for the life of the process, when `primary` finds that a device was reset.
     static void onReset(std::function<void()> listener);
-    static void afterReset();
+
+    /// Names what runs when `primary` has itself created a context, on which no work can be running yet.
+    static void onCreation(void (*listener)(const Context&)) noexcept;
 
     /// False after a reset, a fork or the driver's shutdown: its streams and events must not be touched.
     [[nodiscard]] bool alive() const noexcept;
 
+    /// The same, without a call where a watcher will tell. It does not notice a fork or the driver's shutdown.
+    [[nodiscard]] bool notReset() const noexcept { return watched.load(std::memory_order_relaxed) || alive(); }
+
+    /// The context that must be current for a call on `stream`: this one, unless a default stream means that of one of
+    /// its green contexts.
+    [[nodiscard]] CUcontext forStream(CUstream stream) const;
+
     /// As the free `dispose`, for something that dies with this context.
-    void dispose(std::function<CUresult()> release) const noexcept;
+    template <class Release> void dispose(const Release& release) const noexcept;
 
     CUcontext handle = nullptr;
     unsigned long long id = 0;
     int device = 0;
+    std::atomic<bool> watched{false}; ///< It falls before a reset returns.
 };
 
 /// The context of a stream or event that is about to be used. Throws if either is gone.
@@ -78,5 +92,12 @@ public:
 private:
     bool pushed_ = false;
 };
+
+template <class Release> void Context::dispose(const Release& release) const noexcept {
+    Detail::dispose([this, release] { return alive() ? (ContextScope(*this), release()) : CUDA_SUCCESS; });
+}
+
+/// Whether work that is queued on the stream now would go into a graph.
+bool capturing(CUstream stream);
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,11 +1,13 @@
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
 
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
 
+#include <list>
 #include <mutex>
 #include <vector>
 
@@ -21,23 +23,28 @@ struct DriverState {
 
     DriverState() {
         System::onFork(nullptr, nullptr, [] {
-            if (auto& state = processWide<DriverState>(); state.started) {
+            if (auto& state = processWide<DriverState>(); state.started || state.starting != 0) {
                 state.forked = true;
-                ++processWide<Diversions>().count;
+                processWide<Diversions>().reasons |= Diversions::forkedFromDevice;
             }
         });
     }
 
+    std::atomic<int> starting{0}; ///< Threads that may hold the locks of the first call.
     std::atomic<bool> started{false};
+    std::atomic<bool> usable{false};
     std::atomic<bool> forked{false};
     std::mutex mutex;
-    std::vector<std::function<CUresult()>> refused;
+    std::list<std::function<CUresult()>> refused;
 };
+
+// Before any thread can fork while another is half-way through making it.
+[[gnu::constructor]] void makeDriverState() { processWide<DriverState>(); }
 
 std::string versionText(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
 
 // The versions come first: asking for them works without a driver, and sets no error.
-void checkVersions() {
+int checkVersions() {
     int runtime = 0;
     int installed = 0;
     if (cudaDriverGetVersion(&installed) != cudaSuccess || installed == 0) {
@@ -55,6 +62,7 @@ void checkVersions() {
                 "MilaCompute was built with CUDA {} but is linked with the CUDA {} runtime: build both with one toolkit",
                 versionText(CUDART_VERSION), versionText(runtime)));
     }
+    return installed;
 }
 
 template <class Function> void load(Function& function, const char* name, unsigned version) {
@@ -67,9 +75,9 @@ template <class Function> void load(Function& function, const char* name, unsign
 }
 
 Driver start() {
-    checkVersions();
-    processWide<DriverState>().started = true;
     Driver loaded;
+    loaded.version = checkVersions();
+    processWide<DriverState>().started = true;
     const cudaError_t result = cudaGetDeviceCount(&loaded.deviceCount);
     if (result == cudaErrorNoDevice || (result == cudaSuccess && loaded.deviceCount == 0)) {
         throw CudaError(Cause::noDevice, "the NVIDIA driver shows no GPU (see CUDA_VISIBLE_DEVICES)", result);
@@ -80,7 +88,14 @@ Driver start() {
 #define MILA_COMPUTE_LOAD(name, version) load(loaded.name, "cu" #name, version);
     MILA_COMPUTE_DRIVER_FUNCTIONS(MILA_COMPUTE_LOAD)
 #undef MILA_COMPUTE_LOAD
-    processWide<Diversions>().count += callsAreIntercepted() ? 0 : 1;
+    processWide<DriverState>().usable = true;
+    return loaded;
+}
+
+[[gnu::noinline]] const Driver& startOnce() {
+    ++processWide<DriverState>().starting;
+    const ScopeExit atEnd([] { --processWide<DriverState>().starting; });
+    static const Driver loaded = start();
     return loaded;
 }
 
@@ -88,14 +103,17 @@ Driver start() {
 
 bool forked() noexcept { return processWide<DriverState>().forked.load(std::memory_order_relaxed); }
 
+bool driverIsInUse() noexcept { return processWide<DriverState>().usable.load(std::memory_order_relaxed) && !forked(); }
+
 const Driver& driver() {
     if (forked()) [[unlikely]] {
         throw CudaError(
             Cause::forked,
             "CUDA cannot be used in a process that was forked after CUDA started: start the child with exec, or fork earlier");
     }
-    static const Driver loaded = start();
-    return loaded;
+    static constinit std::atomic<const Driver*> known{nullptr};
+    const Driver* loaded = known.load(std::memory_order_acquire);
+    return loaded != nullptr ? *loaded : *(known = &startOnce());
 }
 
 void checkOrdinal(int device) {
@@ -129,28 +147,29 @@ void checkAllocation(CUresult result, const char* call) {
     check(result, call);
 }
 
-void dispose(std::function<CUresult()> release) noexcept {
+bool tryToRelease(const std::function<CUresult()>& release) noexcept {
     if (forked()) {
-        return;
+        return true;
     }
     const RelaxedCapture relaxed;
-    if (const CUresult result = release(); result != CUDA_SUCCESS && result != CUDA_ERROR_DEINITIALIZED) {
-        auto& state = processWide<DriverState>();
-        const std::scoped_lock lock(state.mutex);
-        state.refused.push_back(std::move(release));
-    }
+    const CUresult result = release();
+    return result == CUDA_SUCCESS || result == CUDA_ERROR_DEINITIALIZED;
+}
+
+void retryLater(std::function<CUresult()> release) {
+    auto& state = processWide<DriverState>();
+    const std::scoped_lock lock(state.mutex);
+    state.refused.push_back(std::move(release));
 }
 
 void retryDisposals() noexcept {
     auto& state = processWide<DriverState>();
-    std::vector<std::function<CUresult()>> refused;
-    {
-        const std::scoped_lock lock(state.mutex);
-        refused.swap(state.refused);
-    }
-    for (auto& release : refused) {
-        dispose(std::move(release));
-    }
+    std::unique_lock lock(state.mutex);
+    std::list<std::function<CUresult()>> refused = std::exchange(state.refused, {});
+    lock.unlock();
+    refused.remove_if(tryToRelease);
+    lock.lock();
+    state.refused.splice(state.refused.begin(), refused);
 }
 
 } // namespace Mila::Dnn::Compute::Detail

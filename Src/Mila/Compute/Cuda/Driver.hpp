@@ -18,7 +18,6 @@ namespace Mila::Dnn::Compute::Detail {
     X(CtxGetId, 12000)                        \
     X(CtxPopCurrent, 4000)                    \
     X(CtxPushCurrent, 4000)                   \
-    X(CtxRecordEvent, 12050)                  \
     X(CtxGetDevice, 2000)                     \
     X(DeviceCanAccessPeer, 4000)              \
     X(DeviceGetAttribute, 2000)               \
@@ -33,8 +32,11 @@ namespace Mila::Dnn::Compute::Detail {
     X(EventSynchronize, 2000)                 \
     X(GetErrorName, 6000)                     \
     X(GetErrorString, 6000)                   \
+    X(GraphNodeGetDependencies, 12030)        \
     X(GraphReleaseUserObject, 11030)          \
     X(GraphRetainUserObject, 11030)           \
+    X(GraphUpload, 11010)                     \
+    X(LaunchHostFunc, 10000)                  \
     X(LaunchKernel, 4000)                     \
     X(MemAddressFree, 10020)                  \
     X(MemAddressReserve, 10020)               \
@@ -61,16 +63,20 @@ namespace Mila::Dnn::Compute::Detail {
     X(MemsetD32Async, 3020)                   \
     X(MemsetD8Async, 3020)                    \
     X(ModuleGetFunction, 2000)                \
+    X(ModuleGetLoadingMode, 11070)            \
     X(ModuleLoadData, 2000)                   \
     X(PointerGetAttribute, 4000)              \
+    X(PointerGetAttributes, 7000)             \
     X(MemcpyAsync, 4000)                      \
     X(StreamCreateWithPriority, 5050)         \
     X(StreamDestroy, 4000)                    \
     X(StreamGetCaptureInfo, 12030)            \
     X(StreamGetCtx, 9020)                     \
+    X(StreamGetGreenCtx, 12040)               \
     X(StreamGetId, 12000)                     \
     X(StreamIsCapturing, 10000)               \
     X(StreamSynchronize, 2000)                \
+    X(StreamUpdateCaptureDependencies, 12030) \
     X(StreamWaitEvent, 3020)                  \
     X(ThreadExchangeStreamCaptureMode, 10010) \
     X(UserObjectCreate, 11030)                \
@@ -81,13 +87,14 @@ struct Driver {
     MILA_COMPUTE_DRIVER_FUNCTIONS(MILA_COMPUTE_MEMBER)
 #undef MILA_COMPUTE_MEMBER
     int deviceCount = 0;
+    int version = 0; ///< The newest CUDA that it supports: 13000 for 13.0.
 };
 
 /// Throws `CudaError` where CUDA cannot be used.
 const Driver& driver();
 
-/// Whether the linker sends the program's captures, graphs and resets through the library.
-bool callsAreIntercepted() noexcept;
+/// Whether any copy of the library has started CUDA in this process. Asking does not start it.
+bool driverIsInUse() noexcept;
 
 /// Whether this process is a child that was forked after CUDA started.
 bool forked() noexcept;
@@ -106,8 +113,21 @@ inline void check(CUresult result, const char* call) {
 /// As `check`, but running out of memory throws `std::bad_alloc`.
 void checkAllocation(CUresult result, const char* call);
 
+/// The two halves of `dispose`. The first takes a reference, so that it needs no memory.
+bool tryToRelease(const std::function<CUresult()>& release) noexcept;
+void retryLater(std::function<CUresult()> release);
+
 /// Releases something. If the driver refuses, `retryDisposals` tries again.
-void dispose(std::function<CUresult()> release) noexcept;
+template <class Release> void dispose(const Release& release) noexcept {
+    try {
+        if (!tryToRelease(std::cref(release))) {
+            retryLater(release);
+        }
+    } catch (const std::bad_alloc&) { // Neither the driver nor the host has anything to spare.
+        tryToRelease(std::cref(release));
+    }
+}
+
 void retryDisposals() noexcept;
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -20,7 +20,9 @@ void Event::record(const StreamRef& stream) {
     if (!stream.usable()) {
         throw std::invalid_argument("an event needs a stream that exists");
     }
-    check(ContextScope(living(context_, handle_))->EventRecord(handle_, stream.get()), "cuEventRecord");
+    const Context& context = living(context_, handle_);
+    CUstream queue = queueOf(stream);
+    check(ContextScope(context.forStream(queue))->EventRecord(handle_, queue), "cuEventRecord");
 }
 
 bool Event::ready() const {

@@ -21,7 +21,8 @@ public:
         }
     }
 
-    /// `recordEvent(event)` records the fence that serves `ticket`.
+    /// `recordEvent(event)` records the fence that serves `ticket`. If it fails, what the event held before is lost
+    /// too.
     template <class Record> CUresult record(Timeline::Ticket ticket, Record recordEvent) {
         const std::size_t index = std::min<std::size_t>(pending_, 1);
         Slot& slot = slots_[index];
@@ -29,10 +30,8 @@ public:
         if (result == CUDA_SUCCESS) {
             result = recordEvent(slot.event);
         }
-        if (result == CUDA_SUCCESS) {
-            recorded_ = slot.ticket = ticket;
-            pending_ = index + 1;
-        }
+        slot.ticket = ticket;
+        pending_ = result == CUDA_SUCCESS ? index + 1 : index;
         return result;
     }
 
@@ -41,6 +40,10 @@ public:
         for (; pending_ > 0; --pending_) {
             const CUresult result = driver().EventQuery(slots_[0].event);
             if (result == CUDA_ERROR_NOT_READY) {
+                break;
+            }
+            if (result == CUDA_ERROR_INVALID_VALUE) { // A capture took the event, and has ended.
+                pending_ = 0;
                 break;
             }
             check(result, "cuEventQuery");
@@ -60,7 +63,9 @@ public:
         return nullptr;
     }
 
-    [[nodiscard]] Timeline::Ticket recorded() const noexcept { return recorded_; }
+    [[nodiscard]] Timeline::Ticket recorded() const noexcept {
+        return pending_ != 0 ? slots_[pending_ - 1].ticket : completed_;
+    }
     [[nodiscard]] const Context& context() const noexcept { return *context_; }
 
 private:
@@ -72,7 +77,7 @@ private:
     const Context* context_;
     std::array<Slot, 2> slots_;
     std::size_t pending_ = 0;
-    Timeline::Ticket recorded_ = 0;
+
     Timeline::Ticket completed_ = 0;
 };
 

@@ -1,95 +1,54 @@
-#include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/Graphs.hpp>
-#include <Mila/Compute/Cuda/Stream.hpp>
-
-#include <algorithm>
-#include <optional>
+#include <Mila/Compute/Cuda/SpareEvents.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
-class GraphTimeline final : public Timeline {
-public:
-    /// No more launches can come, but some may be queued on any stream.
-    void finish() noexcept {
-        lastLaunch_ = AllWork::instance().now();
-        close();
-    }
-
-    [[nodiscard]] bool replays() const noexcept override { return true; }
-
-private:
-    Progress query(Ticket /*ticket*/) override {
-        const Progress progress = closed() ? AllWork::instance().poll(lastLaunch_) : Progress::blocked;
-        if (progress == Progress::reached) {
-            advance();
-        }
-        return progress;
-    }
-
-    Ticket lastLaunch_ = 0;
-};
-
-namespace {
-
-struct CaptureInfo {
-    explicit CaptureInfo(CUstream stream)
-        : result(driver().StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr)) {}
-
-    [[nodiscard]] bool active() const noexcept {
-        return result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    }
-
-    CUstreamCaptureStatus status{};
-    cuuint64_t id = 0;
-    CUgraph graph = nullptr;
-    CUresult result;
-};
-
-} // namespace
-
-/// The timelines of one graph, or of several that share memory. CUDA may destroy it on a thread of its own,
-/// where no CUDA call is allowed.
-struct Graphs::Memory {
-    Memory() = default;
-    Memory(const Memory&) = delete;
-    Memory& operator=(const Memory&) = delete;
-
-    ~Memory() {
-        for (const auto& [stream, timeline] : streams) {
-            timeline->finish();
+GraphMemory::~GraphMemory() {
+    end();
+    for (const auto& [context, event] : events_) {
+        if (event != nullptr) {
+            processWide<SpareEvents>().give(*context, event);
         }
     }
-
-    std::map<StreamKey, std::shared_ptr<GraphTimeline>> streams;
-};
-
-std::shared_ptr<Timeline> Graphs::timelineOf(CUstream stream) {
-    const CaptureInfo capture(stream);
-    check(capture.result, "cuStreamGetCaptureInfo");
-    if (!capture.active()) {
-        return nullptr;
-    }
-    const std::scoped_lock lock(mutex_);
-    const auto loan = std::ranges::find_if(loans_, [stream](const Loan& known) { return known.belongs(stream); });
-    auto anchored = loan == loans_.end() ? captures_[capture.id].lock() : nullptr;
-    if (loan == loans_.end() && !anchored) {
-        std::erase_if(captures_, [](const auto& entry) { return entry.second.expired(); });
-        captures_[capture.id] = anchored = anchor(capture.graph, std::make_shared<Memory>());
-    }
-    auto& timeline = (anchored ? anchored->memory : loan->memory)->streams[keyOf(stream)];
-    return timeline = timeline ? timeline : std::make_shared<GraphTimeline>();
 }
 
-std::shared_ptr<Graphs::Anchor> Graphs::anchor(CUgraph graph, std::shared_ptr<Memory> memory) {
-    using Owner = std::shared_ptr<Anchor>;
-    const RelaxedCapture relaxed;
-    const Owner made = std::make_shared<Anchor>(Anchor{std::move(memory)});
+void GraphMemory::end() noexcept {
+    if (!forked()) { // Where a lost thread may hold the mutex.
+        const std::scoped_lock lock(mutex_);
+        for (const auto& [stream, timeline] : std::exchange(timelines_, {})) {
+            timeline->end(outlivedByLaunches);
+        }
+    }
+}
+
+std::shared_ptr<GraphTimeline> GraphMemory::timelineOf(CUstream stream, Timeline* own) {
+    const Key key{stream, own, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
+    const std::scoped_lock lock(mutex_);
+    if (const auto known = timelines_.find(key); known != timelines_.end()) {
+        return known->second;
+    }
+    Timeline& earlier = own != nullptr ? *own : AllWork::instance();
+    return timelines_.emplace(key, std::make_shared<GraphTimeline>(earlier.shared_from_this())).first->second;
+}
+
+CUevent GraphMemory::makeEvent(const Context& context) {
+    const std::scoped_lock lock(mutex_);
+    CUevent& event = events_.emplace_back(&context, nullptr).second;
+    check(processWide<SpareEvents>().take(context, event), "cuEventCreate");
+    return event;
+}
+
+std::shared_ptr<GraphAnchor> GraphAnchor::attach(CUgraph graph, std::shared_ptr<GraphMemory> memory,
+                                                 const Context& context) {
+    using Owner = std::shared_ptr<GraphAnchor>;
+    const ContextScope scope(context);
+    Owner made = std::make_shared<GraphAnchor>(GraphAnchor{std::move(memory), &context});
     auto owner = std::make_unique<Owner>(made);
     const auto destroy = [](void* pointer) { delete static_cast<Owner*>(pointer); };
-    check(driver().UserObjectCreate(&made->object, owner.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+    check(scope->UserObjectCreate(&made->object, owner.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
           "cuUserObjectCreate");
     static_cast<void>(owner.release()); // NOLINT(bugprone-unused-return-value): the object has it.
-    if (const CUresult result = driver().GraphRetainUserObject(graph, made->object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+    if (const CUresult result = scope->GraphRetainUserObject(graph, made->object, 1, CU_GRAPH_USER_OBJECT_MOVE);
         result != CUDA_SUCCESS) {
         made->memory.reset();
         dispose([object = made->object] { return driver().UserObjectRelease(object, 1); });
@@ -98,84 +57,65 @@ std::shared_ptr<Graphs::Anchor> Graphs::anchor(CUgraph graph, std::shared_ptr<Me
     return made;
 }
 
-std::shared_ptr<void> Graphs::lend(std::shared_ptr<void>& memory, std::function<bool(CUstream)> belongs) {
-    memory = memory ? memory : std::make_shared<Memory>();
+Graphs::Loan::Loan(std::shared_ptr<GraphMemory> memory, std::function<bool(CUstream)> belongs) {
+    auto& graphs = processWide<Graphs>();
+    const std::scoped_lock lock(graphs.mutex_);
+    offer_ = graphs.offers_.insert(graphs.offers_.begin(), {std::move(memory), std::move(belongs)});
+}
+
+Graphs::Loan::~Loan() {
+    if (auto& graphs = processWide<Graphs>(); !forked()) {
+        const std::scoped_lock lock(graphs.mutex_);
+        graphs.offers_.erase(offer_);
+    }
+}
+
+Graphs::Graphs() {
+    Context::onReset([this] { endThoseReset(); });
+}
+
+// A reset does not destroy the user objects of the executables that it takes.
+void Graphs::endThoseReset() {
     const std::scoped_lock lock(mutex_);
-    const auto loan = loans_.insert(loans_.end(), {std::static_pointer_cast<Memory>(memory), std::move(belongs)});
-    return {nullptr, [this, loan](void* /*nothing*/) {
-                const std::scoped_lock relock(mutex_);
-                loans_.erase(loan);
-            }};
-}
-
-void Graphs::endCapture(CUstream stream, const std::function<CUgraph()>& end) {
-    std::weak_ptr<Anchor> anchored;
-    if (!forked()) { // Where a lost thread may hold the mutexes.
-        const std::scoped_lock lock(mutex_);
-        if (const auto capture = captures_.empty() ? std::nullopt : std::optional(CaptureInfo(stream));
-            capture && capture->active() && captures_.contains(capture->id)) {
-            anchored = captures_[capture->id];
+    for (const auto& [id, capture] : captures_) {
+        if (const auto memory = capture.memory.lock(); memory && !capture.context->alive()) {
+            memory->end();
         }
     }
-    if (CUgraph graph = end(); graph != nullptr && !anchored.expired()) {
-        const std::scoped_lock lock(handlesMutex_);
-        anchors_[graph] = anchored;
-    }
 }
 
-// Takes the user object off the graph, and holds its memory instead.
-bool Graphs::lift(CUgraph graph) noexcept {
-    const auto entry = anchors_.extract(graph);
-    const auto anchored = entry ? entry.mapped().lock() : nullptr;
-    try {
-        if (!anchored || !held_.try_emplace(graph, Hold{anchored->memory, &Context::primary(currentDevice())}).second) {
-            return false;
+std::shared_ptr<GraphMemory> Graphs::memoryOf(const CaptureInfo& capture) {
+    std::unique_lock lock(mutex_);
+    if (const auto known = captures_.find(capture.id); known != captures_.end()) {
+        if (auto memory = known->second.memory.lock()) {
+            return memory;
         }
-    } catch (const std::exception&) { // The user object still keeps it safe.
-        return false;
     }
-    return driver().GraphReleaseUserObject(graph, anchored->object, 1) == CUDA_SUCCESS;
+    lock.unlock();
+    const Context& context = Context::of(capture.stream); // Which may call `endThoseReset`.
+    lock.lock();
+    std::erase_if(captures_, [](const auto& entry) { return entry.second.memory.expired(); });
+    const auto [entry, fresh] = captures_.try_emplace(capture.id, Capture{{}, {}, &context});
+    if (auto memory = entry->second.memory.lock()) {
+        return memory;
+    }
+    const auto offer = std::ranges::find_if(offers_, [&](const Offer& known) { return known.belongs(capture.stream); });
+    auto memory = offer != offers_.end() ? offer->memory : std::make_shared<GraphMemory>();
+    if (offer == offers_.end()) {
+        entry->second.anchor = GraphAnchor::attach(capture.graph, memory, context);
+    }
+    entry->second.memory = memory;
+    return memory;
 }
 
-void Graphs::buildExecutable(CUgraph graph, const std::function<CUgraphExec()>& build) {
-    if (forked()) {
-        build();
-        return;
+std::weak_ptr<GraphAnchor> Graphs::anchorOf(CUstream stream) {
+    const std::scoped_lock lock(mutex_);
+    if (captures_.empty() || !capturing(stream)) {
+        return {};
     }
-    std::unique_lock lock(handlesMutex_);
-    const bool lifted = lift(graph);
-    if (!lifted) { // The executable gets whatever user objects the graph has.
-        lock.unlock();
-    }
-    CUgraphExec executable = build();
-    if (!lifted) {
-        lock.lock();
-    }
-    held_.erase(executable);
-    if (executable != nullptr && held_.contains(graph)) {
-        held_.emplace(executable, held_.at(graph));
-    }
-    try {
-        if (lifted) {
-            anchors_[graph] = anchor(graph, held_.at(graph).memory);
-            held_.erase(graph);
-        }
-    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): it stays held until the graph is destroyed.
-    }
-}
-
-void Graphs::afterReset() noexcept {
-    const std::scoped_lock lock(handlesMutex_);
-    std::erase_if(held_, [](const auto& entry) { return !entry.second.context->alive(); });
-}
-
-void Graphs::forget(const void* handle) noexcept {
-    if (forked()) {
-        return;
-    }
-    const std::scoped_lock lock(handlesMutex_);
-    anchors_.erase(handle);
-    held_.erase(handle);
+    const CaptureInfo capture(stream);
+    const auto known = capture.status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? captures_.find(capture.id) : captures_.end();
+    return known != captures_.end() ? known->second.anchor : std::weak_ptr<GraphAnchor>();
 }
 
 } // namespace Mila::Dnn::Compute::Detail

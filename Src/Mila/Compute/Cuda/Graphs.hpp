@@ -1,80 +1,98 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Context.hpp>
-#include <Mila/Compute/Pool/Timeline.hpp>
+#include <Mila/Compute/Cuda/GraphTimeline.hpp>
 
+#include <functional>
 #include <list>
-#include <map>
-#include <mutex>
 #include <thread>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// A handle, and the thread if the handle means another stream in each.
-using StreamKey = std::pair<CUstream, std::thread::id>;
-
-inline StreamKey keyOf(CUstream stream) noexcept {
-    return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
-}
-
-/// How long the memory of each captured graph lives.
-///
-/// A user object in the graph holds it, and CUDA passes that on to every copy. But with driver 580, an
-/// executable that holds one can fail or crash at launch while another thread queries or synchronises the
-/// stream. So wherever the library sees an executable made, it holds the memory for that itself.
-class Graphs {
+/// The timelines of one graph, or of several that share memory. They end with it.
+/// CUDA may destroy it on a thread of its own, where no CUDA call is allowed.
+class GraphMemory {
 public:
-    static constexpr const char* processName = "Graphs";
+    GraphMemory() = default;
+    GraphMemory(const GraphMemory&) = delete;
+    GraphMemory& operator=(const GraphMemory&) = delete;
+    ~GraphMemory();
 
-    /// What a capturing stream has queued. It is reached when the graph and all its copies and
-    /// launches are gone. Null if the stream is not in a sound capture.
-    std::shared_ptr<Timeline> timelineOf(CUstream stream);
+    /// `own` is the timeline of a `Stream`, and null for a raw handle.
+    std::shared_ptr<GraphTimeline> timelineOf(CUstream stream, Timeline* own);
 
-    /// While the result lives, captures on streams for which `belongs` holds use `memory`, which is made if it
-    /// is null. Their graphs get no user object: the caller keeps `memory` for as long as they can be launched.
-    [[nodiscard]] std::shared_ptr<void> lend(std::shared_ptr<void>& memory, std::function<bool(CUstream)> belongs);
+    /// An event that lives as long as the graph. Needs the context current.
+    CUevent makeEvent(const Context& context);
 
-    /// Runs `end`, which ends the capture on `stream` and returns its graph, or null.
-    void endCapture(CUstream stream, const std::function<CUgraph()>& end);
+    /// Ends the timelines early.
+    void end() noexcept;
 
-    /// Runs `build`, which makes or updates an executable from `graph` and returns it, or null.
-    void buildExecutable(CUgraph graph, const std::function<CUgraphExec()>& build);
-
-    /// Call it before a graph or an executable is destroyed.
-    void forget(const void* handle) noexcept;
-
-    /// Forgets the executables that a reset has destroyed.
-    void afterReset() noexcept;
+    /// Whether launches may still run when the last owner lets go.
+    std::atomic<bool> outlivedByLaunches{false};
 
 private:
-    struct Memory;
+    /// A handle, with its `Stream`'s timeline, and the thread if it means another stream in each.
+    using Key = std::tuple<CUstream, const Timeline*, std::thread::id>;
 
-    /// What a user object owns.
-    struct Anchor {
-        std::shared_ptr<Memory> memory;
-        CUuserObject object = nullptr;
-    };
+    std::mutex mutex_;
+    std::map<Key, std::shared_ptr<GraphTimeline>> timelines_;
+    std::list<std::pair<const Context*, CUevent>> events_;
+};
 
-    struct Hold {
-        std::shared_ptr<Memory> memory;
-        const Context* context;
-    };
+/// A CUDA user object that holds a graph's memory. CUDA passes it on to every copy and executable, and destroys it
+/// after the last of their launches.
+struct GraphAnchor {
+    /// Puts a new one on the graph.
+    static std::shared_ptr<GraphAnchor> attach(CUgraph graph, std::shared_ptr<GraphMemory> memory,
+                                               const Context& context);
 
-    struct Loan {
-        std::shared_ptr<Memory> memory;
+    std::shared_ptr<GraphMemory> memory;
+    const Context* context = nullptr;
+    CUuserObject object = nullptr;
+};
+
+/// Which memory each capture uses.
+class Graphs {
+    struct Offer {
+        std::shared_ptr<GraphMemory> memory;
         std::function<bool(CUstream)> belongs;
     };
 
-    bool lift(CUgraph graph) noexcept;
-    static std::shared_ptr<Anchor> anchor(CUgraph graph, std::shared_ptr<Memory> memory);
+public:
+    static constexpr const char* processName = "Graphs";
 
-    std::mutex mutex_; ///< Guards the next two, and the timelines of each `Memory`.
-    std::map<cuuint64_t, std::weak_ptr<Anchor>> captures_;
-    std::list<Loan> loans_;
+    /// While it lives, a capture on a stream for which `belongs` holds uses `memory`, and its graph gets no user
+    /// object: the caller keeps `memory` for as long as that can be launched.
+    class Loan {
+    public:
+        Loan(std::shared_ptr<GraphMemory> memory, std::function<bool(CUstream)> belongs);
+        Loan(const Loan&) = delete;
+        Loan& operator=(const Loan&) = delete;
+        ~Loan();
 
-    std::mutex handlesMutex_; ///< Guards the next two.
-    std::map<const void*, std::weak_ptr<Anchor>> anchors_; ///< Of graphs whose capture was seen to end.
-    std::map<const void*, Hold> held_; ///< For handles that have no user object.
+    private:
+        std::list<Offer>::iterator offer_;
+    };
+
+    Graphs();
+
+    /// The capture must be active.
+    std::shared_ptr<GraphMemory> memoryOf(const CaptureInfo& capture);
+
+    /// What `memoryOf` has put on the graph of the stream's capture, if anything.
+    std::weak_ptr<GraphAnchor> anchorOf(CUstream stream);
+
+private:
+    struct Capture {
+        std::weak_ptr<GraphMemory> memory;
+        std::weak_ptr<GraphAnchor> anchor;
+        const Context* context;
+    };
+
+    void endThoseReset();
+
+    std::mutex mutex_;
+    std::map<cuuint64_t, Capture> captures_;
+    std::list<Offer> offers_; ///< Newest first.
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,6 +1,7 @@
-#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Mila/Compute/Cuda/KnownStreams.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
-#include <Mila/Compute/Cuda/StreamTimeline.hpp>
+
 #include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 
@@ -21,7 +22,7 @@ CUstream createStream(int device, int priority) {
 /// Null in a capture, which the event would outlive.
 Event* keptEvent(const Context& context, CUstream stream) {
     auto* events = perThread<std::map<const Context*, Event>>();
-    const ContextScope scope(context);
+    const ContextScope scope(context.forStream(stream));
     return events == nullptr || capturing(stream) ? nullptr
                                                   : &events->try_emplace(&context, context.device).first->second;
 }
@@ -29,69 +30,93 @@ Event* keptEvent(const Context& context, CUstream stream) {
 } // namespace
 
 void Detail::synchronize(const StreamRef& stream, int device) {
-    if (stream.usable()) {
-        const auto* known = StreamTimeline::of(stream);
-        const ContextScope scope(known != nullptr ? living(&known->context(), stream.get()) : Context::primary(device));
-        check(scope->StreamSynchronize(stream.get()), "cuStreamSynchronize");
-        return;
+    if (!stream.usable()) {
+        driver();
+        if (!processWide<Captures>().ofThisThread().empty() || Captures::failOwn()) {
+            throw std::logic_error(
+                "this call would have to wait for all streams, which an open capture forbids: pass a stream, and a buffer made on a Stream");
+        }
+        return AllWork::instance().finish();
     }
-    AllWork& all = AllWork::instance();
-    processWide<Captures>().await(all, all.now());
+    CUstream queue = queueOf(stream);
+    const Context& context =
+        stream.link() != nullptr ? living(&stream.link()->context(), queue) : Context::primary(device);
+    CUcontext own = context.forStream(queue);
+    const auto wait = [own, queue] { check(ContextScope(own)->StreamSynchronize(queue), "cuStreamSynchronize"); };
+    if (stream.link() != nullptr && own == context.handle) {
+        static_cast<StreamTimeline*>(stream.timeline())->finishBy(wait);
+    } else {
+        wait();
+    }
 }
 
 void Detail::awaitAllWork() noexcept {
     try {
-        synchronize({}, 0);
+        AllWork::instance().finish();
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
         // A faulted device runs nothing more, and its next call says so.
     }
 }
 
 void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int device) {
-    const auto deviceFor = [device](const StreamRef& stream) {
-        return stream.timeline() != nullptr ? deviceOfStream(stream) : device;
+    const auto contextOf = [device](const StreamRef& stream) -> const Context& {
+        return stream.link() != nullptr        ? stream.link()->context()
+               : isDefaultStream(stream.get()) ? Context::primary(device)
+                                               : Context::of(stream.get());
     };
-    const bool firstIsKnown = first.timeline() != nullptr || isDefaultStream(first.get());
-    const int firstDevice = firstIsKnown ? deviceFor(first) : Context::of(first.get()).device;
-    const int secondDevice = deviceFor(second);
-    if (first.get() == second.get() && (firstDevice == secondDevice || !isDefaultStream(first.get()))) {
+    const Context& from = contextOf(first);
+    const Context& to = contextOf(second);
+    CUstream waiting = queueOf(second);
+    if (queueOf(first) == waiting && &from == &to) {
         return;
     }
     std::optional<Event> fresh;
-    Event* kept = keptEvent(Context::primary(firstDevice), first.get());
-    Event& queued = kept != nullptr ? *kept : fresh.emplace(firstDevice);
+    Event* kept = keptEvent(from, queueOf(first));
+    Event& queued = kept != nullptr ? *kept : fresh.emplace(from.device);
     queued.record(first);
-    check(ContextScope(Context::primary(secondDevice))->StreamWaitEvent(second.get(), queued.get(), 0),
-          "cuStreamWaitEvent");
+    check(ContextScope(to.forStream(waiting))->StreamWaitEvent(waiting, queued.get(), 0), "cuStreamWaitEvent");
 }
 
 int Detail::deviceOfStream(const StreamRef& stream) {
-    return stream.timeline() != nullptr ? StreamTimeline::of(stream)->context().device : currentDevice();
+    return stream.link() != nullptr ? stream.link()->context().device : currentDevice();
 }
 
-Stream::Stream(int device, int priority) : Stream(createStream(device, priority), Context::primary(device)) {
-    owned_ = true;
-}
-
-Stream::Stream(CUstream_st* handle, const Context& context) : ref_(handle), context_(&context) {
-    if (handle != CU_STREAM_PER_THREAD) { // Which is another stream in each thread, and so stays raw.
-        ref_.timeline_ = StreamTimeline::attach(handle, context);
-    }
+Stream::Stream(int device, int priority) : Stream({}, Context::primary(device), true) {
+    ref_ = createStream(device, priority);
+    link();
 }
 
 Stream Stream::adopt(const StreamRef& handle, int device) {
     if (!handle.usable()) {
         throw std::invalid_argument("only a stream that exists can be adopted");
     }
-    return {handle.get(), isDefaultStream(handle.get()) ? Context::primary(device) : Context::of(handle.get())};
+    Stream adopted(handle.link() != nullptr ? handle.get() : handle,
+                   isDefaultStream(handle.get()) ? Context::primary(device) : Context::of(handle.get()), false);
+    if (handle.get() != CU_STREAM_PER_THREAD && !handle.eitherDefault()) { // Another stream in each thread stays raw.
+        adopted.link();
+    }
+    return adopted;
+}
+
+void Stream::link() {
+    auto timeline = processWide<KnownStreams>().forKeeping(get(), *context_);
+    StreamTimeline& kept = *timeline;
+    ref_.link_ = std::make_shared<StreamLink>(get(), *context_, std::move(timeline));
+    kept.keep();
+    if (get() != CU_STREAM_LEGACY) {
+        Captures::noteUser(kept);
+    }
 }
 
 Stream::~Stream() {
-    if (ref_.timeline() != nullptr) {
-        StreamTimeline::of(ref_)->detach();
+    if (StreamLink* link = ref_.link()) {
+        if (link->close(); !forked()) {
+            // A reference to the stream may still free a block on it, so each counts as an owner of the timeline.
+            const auto owner = ref_.link_.use_count() > 1 ? link->timeline().shared_from_this() : nullptr;
+            static_cast<StreamTimeline&>(link->timeline()).letGo(owned_);
+        }
     }
-    if (owned_ && context_->alive()) {
-        processWide<Captures>().end(get());
+    if (owned_ && get() != nullptr) {
         context_->dispose([handle = get()] { return driver().StreamDestroy(handle); });
     }
 }
@@ -99,7 +124,9 @@ Stream::~Stream() {
 int Stream::device() const noexcept { return context_->device; }
 
 void Stream::wait(const Event& event) const {
-    check(ContextScope(living(context_, get()))->StreamWaitEvent(get(), event.get(), 0), "cuStreamWaitEvent");
+    const Context& context = living(context_, get());
+    CUstream queue = queueOf(ref_);
+    check(ContextScope(context.forStream(queue))->StreamWaitEvent(queue, event.get(), 0), "cuStreamWaitEvent");
 }
 
 } // namespace Mila::Dnn::Compute

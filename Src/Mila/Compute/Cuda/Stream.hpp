@@ -1,13 +1,13 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Announce.hpp>
 #include <Mila/Compute/Cuda/CudaError.hpp>
 #include <Mila/Compute/Cuda/Event.hpp>
 
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
-/// Waits for the stream's work, or for all work if it names none or a stream that is gone.
+/// Waits for the stream's work, or for all work if it names none or a stream that is gone. That throws
+/// `std::logic_error` on a thread that is capturing.
 void synchronize(const StreamRef& stream, int device);
 
 /// The device of a `Stream`, and for any other the current one.
@@ -21,7 +21,7 @@ void orderStreams(const StreamRef& first, const StreamRef& second, int device);
 
 } // namespace Detail
 
-/// A CUDA stream that the pools reach without a CUDA call. It may be destroyed while it is busy,
+/// A CUDA stream that the pools reach without a lock or an event. It may be destroyed while it is busy,
 /// and before the blocks that were made on it.
 class Stream {
 public:
@@ -57,7 +57,9 @@ public:
     void wait(const Event& event) const;
 
 private:
-    Stream(CUstream_st* handle, const Detail::Context& context);
+    void link();
+    Stream(StreamRef handle, const Detail::Context& context, bool owned) noexcept
+        : ref_(std::move(handle)), context_(&context), owned_(owned) {}
 
     StreamRef ref_;
     const Detail::Context* context_;

@@ -1,81 +1,106 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/EventFences.hpp>
-#include <Mila/Compute/Cuda/StreamRef.hpp>
+#include <Mila/Compute/Platform/BiasedLock.hpp>
 
-#include <optional>
+#include <functional>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// Whether work that is queued on the stream now would go into a graph.
-bool capturing(CUstream handle);
-
-/// The work of one CUDA stream.
+/// The work of one CUDA stream, by whichever name it is called.
 ///
-/// With a handle, it records a fence when someone polls. A raw stream's handle may be destroyed at
-/// any time and so is not kept: its fences are recorded during the calls that bring it, and `AllWork`
-/// stands in for any that is missing.
+/// | the stream | its fences are recorded |
+/// |---|---|
+/// | has a `Stream` | when someone polls |
+/// | is the legacy stream | the same, on a blocking stream that follows it: on itself they would order all others |
+/// | is raw | during the calls that bring its handle, which may be destroyed at any other time |
+///
+/// The driver can crash if one thread records an event while another ends a capture of that stream. So once a `Stream`
+/// has been seen capturing, it counts as raw for all but the thread that used it last.
 class StreamTimeline final : public Timeline {
 public:
-    /// What a call on a stream must be ordered with.
-    struct Resolved {
-        std::shared_ptr<Timeline> timeline; ///< Null where only `AllWork` is safe.
-        StreamTimeline* raw = nullptr; ///< The same, if it is a raw stream's.
-        Captures::Note capture; ///< Keeps fences out of the capture while it lives.
+    /// Lets this thread's polls use the handle of a raw stream, unless that is null.
+    class Visit {
+    public:
+        explicit Visit(StreamTimeline* timeline) noexcept;
+        Visit(const Visit&) = delete;
+        Visit& operator=(const Visit&) = delete;
+        ~Visit();
+
+    private:
+        StreamTimeline* timeline_;
     };
 
-    /// Null unless it names a `Stream` that takes the fast path.
-    static StreamTimeline* of(const StreamRef& stream) noexcept {
-        return static_cast<StreamTimeline*>(stream.timeline());
+    /// `green` is the green context whose default stream this is, if any.
+    StreamTimeline(const Context& context, CUstream handle, CUcontext green = nullptr) noexcept;
+
+    /// A `Stream` keeps the handle valid from the first call to the second.
+    void keep() noexcept;
+    void letGo(bool destroying) noexcept;
+    void closeUnlessKept() noexcept;
+
+    /// Whether this thread used it last, and no fence is wanted.
+    [[nodiscard]] bool undisturbed() const noexcept {
+        return lastUser_.load(std::memory_order_relaxed) == BiasedLock::thisThread() && !wantsFences();
     }
 
-    /// The default streams' handles mean those of `context`, if that is current.
-    static Resolved resolve(const StreamRef& stream, const Context& context);
+    /// Makes this thread the last user. True if another was.
+    bool noteUser() noexcept;
+    void noteCapture() noexcept { captured_ = true; }
 
-    /// The same for a raw stream that this thread has resolved lately, and that is not capturing; else null.
-    /// It takes no lock, nor do the driver's calls that it makes.
-    static StreamTimeline* recent(CUstream handle, const Context& context) noexcept;
+    /// Calls `action(handle)` if this thread used it last, and it has a `Stream` that is capturing. False if the first
+    /// no longer holds.
+    bool ifCapturing(const std::function<void(CUstream)>& action);
 
-    /// A timeline that keeps the handle, which must stay valid until `detach`.
-    static std::shared_ptr<StreamTimeline> attach(CUstream handle, const Context& context);
+    /// False where polls can record their own, or nobody has polled for long.
+    [[nodiscard]] bool wantsFences() const noexcept { return fencesWanted_.load(std::memory_order_relaxed) > 0; }
 
-    /// Records the fences that a capture on this stream, or for null on any, will rule out. Memory that is
-    /// free now can then serve it.
-    static void beforeCapture(CUstream handle);
+    /// Whether even a call that frees nothing should record one.
+    [[nodiscard]] bool owesFence() const noexcept { return wantsFences() && missed_.load(std::memory_order_relaxed); }
 
-    /// Makes the work that is queued on `later` from now on wait for the fence.
-    static void order(const Fence& earlier, CUstream later, const Context& context);
+    /// Ends a call on this stream, with a fence if one is wanted. `raw` says that the call brought the handle.
+    void afterCall(bool raw, bool freed) noexcept;
 
-    /// Closes the timelines of streams that a reset destroyed.
-    static void afterReset() noexcept;
+    /// Whether this is the stream of that handle, or is capturing.
+    [[nodiscard]] bool joinsCaptureOf(CUstream stream);
 
-    StreamTimeline(CUstream handle, const Context& context) noexcept : handle_(handle), fences_(context) {}
+    /// Calls `action(event)` with an event that serves the ticket, unless its work has ended. Where there can be
+    /// none, it waits for all work.
+    void withEvent(Ticket ticket, const std::function<void(CUevent)>& action);
 
-    /// Records a last fence and forgets the handle.
-    void detach() noexcept;
+    /// Notes the work that is queued now as ended, once `wait` has returned.
+    void finishBy(const std::function<void()>& wait);
 
-    /// False once nobody has polled it for long. A missing fence only makes the next poll slower.
-    [[nodiscard]] bool wantsFence() const noexcept;
-
-    /// Records a fence on `handle`, which is this stream, if one is wanted.
-    void fence(CUstream handle) noexcept;
+    /// Forgets that fences have been missed.
+    static void relax() noexcept;
 
     [[nodiscard]] const Context& context() const noexcept { return fences_.context(); }
 
 private:
-    static std::optional<Resolved> resolveCapture(CUstream handle);
+    enum class Recorded : std::uint8_t { yes, notNow, cannot };
+
     Progress query(Ticket ticket) override;
-    CUresult record(CUstream handle, Ticket ticket);
-    Progress pollStandIn(Ticket ticket);
+    Progress progressTo(Ticket ticket, bool urgent);
+    [[nodiscard]] bool mayTouch() const noexcept;
+    Recorded record(Ticket upTo);
+    Recorded recordUnlessHeldUp();
+    void miss() noexcept;
 
-    static constexpr int fencesAfterInterest = 256;
+    CUstream handle_; ///< Valid only while `mayTouch`.
+    CUcontext green_;
+    std::atomic<const void*> lastUser_{nullptr};
+    std::atomic<int> fencesWanted_{0}; ///< For so many more calls.
+    std::atomic<bool> captured_{false};
+    std::atomic<bool> missed_{false}; ///< A poll has found no fence since the last was recorded.
 
-    std::atomic<int> fencesWanted_{fencesAfterInterest};
-    std::mutex mutex_;
-    CUstream handle_;
+    std::mutex mutex_; ///< Guards the rest.
+    std::atomic<int> keepers_; ///< It may be read without the mutex.
+    const void* visitor_ = nullptr;
+    bool destroyed_ = false;
+    CUstream follower_ = nullptr; ///< Of the legacy stream. It dies with the context.
     EventFences fences_;
-    std::optional<std::pair<Ticket, Ticket>> standIn_; ///< A ticket here, and the one of `AllWork` that serves it.
+    StandIns standIns_;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,33 +1,12 @@
 // Tensors to and from other frameworks, without a copy. Needs DLPack 1.1 or later.
 #pragma once
 
+#include <Mila/Compute/Interop/DLPackLayout.hpp>
+#include <Mila/Compute/Resources/CudaPool.hpp>
 #include <Mila/Compute/Tensor/TensorBuffer.hpp>
-#include <Mila/Compute/Tensor/Transfers.hpp>
-
-#include <dlpack/dlpack.h>
 
 namespace Mila::Dnn::Compute {
-
-/// An element's DLPack type code. Specialise it for a type of your own.
-template <class T>
-inline constexpr DLDataTypeCode dlpackCode = [] {
-    static_assert(std::is_arithmetic_v<T>, "This element has no DLPack type: specialise dlpackCode for it");
-    return std::same_as<T, bool> ? kDLBool : std::floating_point<T> ? kDLFloat : std::is_signed_v<T> ? kDLInt : kDLUInt;
-}();
-template <> inline constexpr DLDataTypeCode dlpackCode<Half> = kDLFloat;
-template <> inline constexpr DLDataTypeCode dlpackCode<BFloat16> = kDLBfloat;
-template <> inline constexpr DLDataTypeCode dlpackCode<Fp8E4M3> = kDLFloat8_e4m3fn;
-template <> inline constexpr DLDataTypeCode dlpackCode<Fp8E5M2> = kDLFloat8_e5m2;
-template <> inline constexpr DLDataTypeCode dlpackCode<Fp4E2M1> = kDLFloat4_e2m1fn;
-template <> inline constexpr DLDataTypeCode dlpackCode<Int4> = kDLInt;
-template <> inline constexpr DLDataTypeCode dlpackCode<UInt4> = kDLUInt;
-
 namespace Detail {
-
-template <class R> consteval DLDeviceType dlpackDevice() {
-    static_assert(placeOf<R>() != Place::foreign, "DLPack cannot describe this resource's memory");
-    return std::array{kDLCPU, kDLCUDAHost, kDLCUDAManaged, kDLCUDA, kDLExtDev}[static_cast<std::size_t>(placeOf<R>())];
-}
 
 template <class Owner, std::size_t Rank> struct Exported {
     std::shared_ptr<Owner> owner;
@@ -51,8 +30,15 @@ template <IsTensor Buffer>
     using R = typename View::Resource;
     int device = 0;
     if constexpr (Detail::onCuda<R>) {
-        device = view.size() != 0 ? Detail::deviceOf(view.data()) : 0;
-        view.owner().use({});
+        const ViewOwner& owner = view.owner();
+        if constexpr (Detail::placeOf<R>() != Detail::Place::device) {
+            device = Detail::deviceOfStream(producer); // Whose default stream is meant.
+        } else if (view.size() != 0) {
+            device = Detail::deviceOf(view.data());
+        } else {
+            device = owner.recorder.device >= 0 ? owner.recorder.device : Detail::deviceOfStream(producer);
+        }
+        owner.recorder(owner.block, {});
         if (producer.usable() && consumer.usable()) {
             Detail::orderStreams(producer, consumer, device);
         } else {
@@ -68,6 +54,9 @@ template <IsTensor Buffer>
                          exported.get(),
                          [](DLManagedTensorVersioned* self) {
                              delete static_cast<Detail::Exported<Buffer, View::rank>*>(self->manager_ctx);
+                             if constexpr (Detail::onCuda<R>) {
+                                 Detail::CudaPool::clearBacklogs();
+                             }
                          },
                          std::is_const_v<Buffer> ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
                          {Detail::startOf(view),
@@ -85,7 +74,12 @@ template <class T, class R, std::size_t Rank = 1> class ImportedTensor {
 public:
     /// Takes the tensor over. If it does not match `T`, `R` and `Rank`, this throws
     /// `std::invalid_argument`, and the tensor is still the caller's.
-    explicit ImportedTensor(DLManagedTensorVersioned* tensor) : view_(viewOf(tensor)), tensor_(tensor) {}
+    explicit ImportedTensor(DLManagedTensorVersioned* tensor)
+        : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor)) {}
+
+    /// The same for the form from before DLPack 1.0, which many producers still give.
+    template <std::same_as<DLManagedTensor> Unversioned>
+    explicit ImportedTensor(Unversioned* tensor) : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor)) {}
 
     [[nodiscard]] const TensorView<T, R, Rank>& view() const noexcept { return view_; }
 
@@ -93,58 +87,48 @@ public:
     /// or be on a stream that its owner orders the free after, as PyTorch does with the one that it was made on.
     void releaseWithoutWaiting() noexcept {
         view_ = {};
-        giveBack(tensor_.release());
+        owner_.get_deleter().waits = false;
+        owner_.reset();
     }
 
 private:
-    static void giveBack(DLManagedTensorVersioned* tensor) noexcept {
-        if (tensor != nullptr && tensor->deleter != nullptr) {
-            tensor->deleter(tensor);
-        }
-    }
-
-    /// The producer may reuse the memory at once, so queued work must end first, as in `cudaFree`.
+    /// The producer may reuse the memory at once, so queued work that can reach it must end first, as in `cudaFree`.
     struct Release {
-        void operator()(DLManagedTensorVersioned* tensor) const noexcept {
-            if constexpr (Detail::onCuda<R>) {
+        template <class Managed> static Release of(const Managed& managed) noexcept {
+            const auto giveBack = [](void* tensor) {
+                if (auto* own = static_cast<Managed*>(tensor); own->deleter != nullptr) {
+                    own->deleter(own);
+                }
+            };
+            return {giveBack, managed.dl_tensor.data,
+                    Detail::onCuda<R> || managed.dl_tensor.device.device_type != kDLCPU};
+        }
+
+        void operator()(void* tensor) const noexcept {
+            if (waits && (labelledCuda || Detail::CudaMemory::at(data))) {
                 Detail::awaitAllWork();
             }
             giveBack(tensor);
         }
+
+        void (*giveBack)(void*);
+        const void* data;
+        bool labelledCuda;
+        bool waits = true;
     };
 
-    static void expect(bool holds, const char* what) {
-        if (!holds) {
-            throw std::invalid_argument(std::string("this DLPack tensor cannot be imported: ") + what);
+    template <class Managed> static TensorView<T, R, Rank> viewOf(const Managed* managed) {
+        Detail::expectOfDLPack(managed != nullptr, "it is null");
+        std::uint64_t flags = 0;
+        if constexpr (std::same_as<Managed, DLManagedTensorVersioned>) {
+            Detail::expectOfDLPack(managed->version.major == DLPACK_MAJOR_VERSION, "it is of another major version");
+            flags = managed->flags;
         }
-    }
-
-    static TensorView<T, R, Rank> viewOf(const DLManagedTensorVersioned* managed) {
-        expect(managed != nullptr, "it is null");
-        expect(managed->version.major == DLPACK_MAJOR_VERSION, "it is of another major version");
-        const DLTensor& tensor = managed->dl_tensor;
-        const bool padded = IsPacked<T> && (managed->flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0;
-        expect(tensor.dtype.code == dlpackCode<std::remove_const_t<T>> && tensor.dtype.bits == elementBits<T> &&
-                   tensor.dtype.lanes == 1 && !padded,
-               "its element type differs");
-        expect(tensor.device.device_type == Detail::dlpackDevice<R>(), "it is in another kind of memory");
-        expect(std::cmp_equal(tensor.ndim, Rank), "its rank differs");
-        expect(std::is_const_v<T> || (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0,
-               "it is read-only, so its elements must be const");
-        const auto sizesOf = [](const std::int64_t* values) {
-            Shape<Rank> sizes;
-            expect(std::none_of(values, values + Rank, [](std::int64_t value) { return value < 0; }),
-                   "a size or a stride is negative");
-            std::copy_n(values, Rank, sizes.begin());
-            return sizes;
-        };
-        const Shape<Rank> shape = sizesOf(tensor.shape);
-        return {reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + tensor.byte_offset), shape,
-                tensor.strides != nullptr ? sizesOf(tensor.strides) : Detail::denseStrides(shape)};
+        return Detail::viewOfDLPack<T, R, Rank>(managed->dl_tensor, flags);
     }
 
     TensorView<T, R, Rank> view_;
-    std::unique_ptr<DLManagedTensorVersioned, Release> tensor_;
+    std::unique_ptr<void, Release> owner_;
 };
 
 } // namespace Mila::Dnn::Compute

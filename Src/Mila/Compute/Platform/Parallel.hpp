@@ -1,5 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 #include <atomic>
 #include <cstddef>
 #include <functional>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 namespace Mila::Dnn::Compute::Detail {
 
 /// This thread's `T`. Null once the thread's end has destroyed it, since other destructors may still call.

@@ -1,7 +1,7 @@
 // Every program and shared object that links the library has its own copy of this file. Symbols cannot
 // join them, since hidden visibility, version scripts and RTLD_LOCAL each keep symbols apart. So each copy
 // carries an ELF note that points at its list, and all use the list of the first that was loaded.
-// Copies of different releases stay apart, because their objects' layouts may differ.
+// Copies of different releases or ABIs stay apart, because their objects' layouts may differ.
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
@@ -11,6 +11,14 @@
 #include <memory>
 #include <mutex>
 
+#define MILA_COMPUTE_QUOTE(text) #text
+#define MILA_COMPUTE_QUOTE_VALUE(macro) MILA_COMPUTE_QUOTE(macro)
+#ifdef MILA_COMPUTE_ABI
+#define MILA_COMPUTE_NOTE_OWNER "MilaCompute" MILA_COMPUTE_QUOTE_VALUE(MILA_COMPUTE_ABI)
+#else
+#define MILA_COMPUTE_NOTE_OWNER "MilaCompute"
+#endif
+
 asm(R"(
     .pushsection .bss.milaComputeProcessObjects,"aw",%nobits
     .balign 8
@@ -19,8 +27,9 @@ asm(R"(
     .popsection
     .pushsection .note.milacompute,"a",%note
     .balign 4
-    .long 12, 4, )" MILA_COMPUTE_RELEASE R"(
-    .asciz "MilaCompute"
+    .long 2f - 1f, 4, )" MILA_COMPUTE_RELEASE R"(
+1:  .asciz ")" MILA_COMPUTE_NOTE_OWNER R"("
+2:  .balign 4
     .long .LmilaComputeProcessObjects - .
     .popsection
 )");
@@ -46,7 +55,8 @@ int findList(dl_phdr_info* loaded, std::size_t /*size*/, void* result) {
             const auto* note = reinterpret_cast<const ElfW(Nhdr)*>(at);
             const std::string_view owner(reinterpret_cast<const char*>(note + 1), note->n_namesz);
             at += sizeof *note + padded(note->n_namesz);
-            if (owner.starts_with("MilaCompute") && std::to_string(note->n_type) == MILA_COMPUTE_RELEASE) {
+            if (owner.substr(0, owner.find('\0')) == MILA_COMPUTE_NOTE_OWNER &&
+                std::to_string(note->n_type) == MILA_COMPUTE_RELEASE) {
                 const auto distance = static_cast<std::uintptr_t>(*reinterpret_cast<const std::int32_t*>(at));
                 *static_cast<ObjectList**>(result) = reinterpret_cast<ObjectList*>(at + distance);
                 return 1;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 #include <utility>
 
 namespace Mila::Dnn::Compute::Detail {

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <fcntl.h>
@@ -15,15 +16,16 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <limits>
 #include <new>
 #include <string>
 #include <system_error>
+#include <thread>
 
 namespace Mila::Dnn::Compute::Detail::System {
 
@@ -32,7 +34,7 @@ namespace {
 bool membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 0, 0) == 0; }
 
 // Registering is free before the program starts threads, and takes milliseconds afterwards.
-const bool fencesRegistered = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+std::atomic<bool> fencesWork = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 
 constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 
@@ -58,27 +60,32 @@ void commit(void* start, std::size_t bytes) {
     madvise(start, bytes, MADV_HUGEPAGE);
 }
 
+// A hole with another protection is a mapping of its own, and a process may have only so many.
 void decommit(void* start, std::size_t bytes) noexcept {
-    madvise(start, bytes, MADV_DONTNEED);
-    mprotect(start, bytes, PROT_NONE);
-}
-
-void hideFromChildren(void* start, std::size_t bytes) noexcept { madvise(start, bytes, MADV_DONTFORK); }
-
-std::size_t totalMemory() noexcept {
-    return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-}
-
-std::size_t availableMemory() {
-    std::ifstream info("/proc/meminfo");
-    std::string key;
-    for (std::size_t kibibytes = 0; info >> key >> kibibytes;) {
-        if (key == "MemAvailable:") {
-            return kibibytes << 10;
-        }
-        info.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+    if (madvise(start, bytes, MADV_DONTNEED) != 0) { // Locked memory, or a sandbox.
+        static_cast<void>(mmap(start, bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0));
+    } else if (chargesForWritableSpace()) {
+        mprotect(start, bytes, PROT_NONE);
     }
-    return totalMemory();
+}
+
+void commitShared(void* start, std::size_t bytes) {
+    if (mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
+        throw std::bad_alloc();
+    }
+    madvise(start, bytes, MADV_HUGEPAGE);
+}
+
+// Most systems give shared memory no huge pages unasked. From Linux 6.1 on, one can be asked for.
+void populateShared(std::byte* start) noexcept {
+    constexpr int collapse = 25; // Older headers lack these two.
+    constexpr int populateWrite = 23;
+    *static_cast<volatile std::byte*>(start) = {};
+    if (madvise(start, hugePageBytes, collapse) != 0 && madvise(start, hugePageBytes, populateWrite) != 0) {
+        for (std::size_t at = 0; at < hugePageBytes; at += pageBytes) {
+            *static_cast<volatile std::byte*>(start + at) = {};
+        }
+    }
 }
 
 void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
@@ -116,11 +123,18 @@ void leaveSignalsToOthers() noexcept {
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-bool canFenceAllThreads() noexcept { return fencesRegistered; }
+bool canFenceAllThreads() noexcept { return fencesWork.load(std::memory_order_relaxed); }
 
 void fenceAllThreads() noexcept {
-    while (!membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) { // Out of kernel memory, or newly forked.
-        membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) || // A forked child may have to register anew.
+        (membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) && membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED))) {
+        return;
+    }
+    // A processor holds a store back for under a microsecond, and never past an interrupt. This outlasts a timer tick.
+    fencesWork = false;
+    const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+    while (std::chrono::steady_clock::now() < until) {
+        std::this_thread::yield();
     }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -20,11 +22,11 @@ void unreserve(void* start, std::size_t bytes) noexcept;
 void commit(void* start, std::size_t bytes);
 void decommit(void* start, std::size_t bytes) noexcept;
 
-/// Keeps the pages out of forked children.
-void hideFromChildren(void* start, std::size_t bytes) noexcept;
+/// As `commit`, but a forked child shares the pages with its parent, as it does those of `cudaHostAlloc`.
+void commitShared(void* start, std::size_t bytes);
 
-std::size_t totalMemory() noexcept;
-std::size_t availableMemory();
+/// Puts memory behind one huge page's worth of shared space: a huge page, if the system has one.
+void populateShared(std::byte* start) noexcept;
 
 /// As `memcpy`, without first reading the destination into the cache.
 void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept;
@@ -38,7 +40,7 @@ void spinOnce() noexcept;
 /// Has the process's signals go to other threads than this one.
 void leaveSignalsToOthers() noexcept;
 
-/// Whether `fenceAllThreads` works here.
+/// Whether `fenceAllThreads` is quick here. A sandbox may end that at any time.
 bool canFenceAllThreads() noexcept;
 
 /// Has every running thread of the process pass a full memory barrier.

@@ -7,6 +7,7 @@
 namespace Mila::Dnn::Compute::Detail {
 
 /// The memory of one lane, and where each block goes in it. Not thread-safe; calls no driver.
+/// A call that finds no host memory for its records throws, and loses nothing.
 class Arena {
 public:
     Arena() = default;
@@ -16,6 +17,9 @@ public:
 
     /// How much a request needs when no hole fits it.
     static std::size_t footprint(std::size_t size) noexcept { return size < smallBytes ? pocketBytes : size; }
+
+    /// Whether a stitch may serve the request.
+    static bool takesStitches(std::size_t size) noexcept { return size >= smallBytes; }
 
     /// Serves the request from a hole. Null if none fits.
     [[gnu::always_inline]] Block* takeHole(std::size_t size) {
@@ -33,7 +37,7 @@ public:
         if (Block* hole = heap_.findThoroughly(footprint(size))) {
             return place(hole, size);
         }
-        return size < smallBytes ? nullptr : stitches_.takeAny(state, size);
+        return takesStitches(size) ? stitches_.takeAny(state, size) : nullptr;
     }
 
     /// Serves the request from any free block that fits, for when the arena cannot grow.
@@ -42,7 +46,8 @@ public:
         return hole != nullptr ? place(hole, size) : nullptr;
     }
 
-    /// Narrows a block that was taken with `alignment` to spare, to `size` bytes that have it.
+    /// Narrows a block that was taken with `alignment` to spare, to `size` bytes that have it. If that throws, the
+    /// block is free.
     Block* align(Block* block, std::size_t size, std::size_t alignment) {
         const Address aligned = roundUp(block->key, alignment);
         if (block->stitch == nullptr) {
@@ -80,42 +85,43 @@ public:
         return block;
     }
 
-    /// Takes part of a free block out of the arena.
-    Extent surrender(Block* hole, Span span) { return heap_.remove(heap_.take(hole, span)); }
-
-    /// Takes out one hole's worth of `size`, or else the largest holes up to `missing`.
-    std::vector<Extent> surrenderFor(std::size_t size, std::size_t missing, std::size_t granularity) {
-        if (Block* hole = heap_.findThoroughly(size)) {
-            const Address end = std::min(hole->end(), roundUp(hole->address + size, granularity));
-            return {surrender(hole, {hole->address, end - hole->address})};
-        }
-        std::vector<Extent> taken;
-        for (auto all = holes(); missing > 0 && !all.empty(); all.pop_back()) {
-            missing -= std::min(missing, taken.emplace_back(surrender(all.back(), *all.back())).size);
-        }
-        return taken;
+    /// Moves part of a free block to another arena, and returns its size.
+    std::size_t hand(Block* hole, Span span, Arena& to) {
+        to.heap_.reserveRecords(ExtentHeap::recordsToMove);
+        to.receive(heap_.remove(hole, span));
+        return span.size;
     }
 
-    /// Takes out up to `bytes`, from the ends of the largest holes.
-    std::vector<Extent> surrenderExcess(std::size_t bytes, std::size_t granularity) {
-        std::vector<Extent> taken;
+    /// Moves one hole's worth of `size`, or else the largest holes up to `missing`.
+    void handEnough(std::size_t size, std::size_t missing, std::size_t granularity, Arena& to) {
+        if (Block* hole = heap_.findThoroughly(size)) {
+            const Address end = std::min(hole->end(), roundUp(hole->address + size, granularity));
+            hand(hole, {hole->address, end - hole->address}, to);
+            return;
+        }
+        for (auto all = holes(); missing > 0 && !all.empty(); all.pop_back()) {
+            missing -= std::min(missing, hand(all.back(), *all.back(), to));
+        }
+    }
+
+    /// Moves up to `bytes`, from the ends of the largest holes.
+    void handExcess(std::size_t bytes, std::size_t granularity, Arena& to) {
         for (auto all = holes(granularity); bytes >= granularity && !all.empty(); all.pop_back()) {
             Block* hole = all.back();
             const Address start = hole->size > bytes ? roundUp(hole->end() - bytes, granularity) : hole->address;
-            bytes -= taken.emplace_back(surrender(hole, {start, hole->end() - start})).size;
-        }
-        return taken;
-    }
-
-    /// Takes out every hole of at least `size`, and any that may merge with another arena's.
-    std::vector<Extent> surrenderAll(std::size_t size = 0) {
-        std::vector<Extent> taken;
-        for (Block* hole : holes()) {
-            if (hole->size >= size || ExtentHeap::atEdge(*hole)) {
-                taken.push_back(surrender(hole, *hole));
+            if (start < hole->end()) {
+                bytes -= hand(hole, {start, hole->end() - start}, to);
             }
         }
-        return taken;
+    }
+
+    /// Moves every hole of at least `size`, and any that may merge with another arena's.
+    void handLarge(std::size_t size, Arena& to) {
+        for (Block* hole : holes()) {
+            if (hole->size >= size || ExtentHeap::atEdge(*hole)) {
+                hand(hole, *hole, to);
+            }
+        }
     }
 
     ExtentHeap& heap() noexcept { return heap_; }

@@ -2,7 +2,12 @@
 
 #include <Mila/Compute/Pool/Address.hpp>
 
+#include <memory>
 #include <vector>
+
+namespace Mila::Dnn::Compute {
+class Timeline;
+}
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -34,7 +39,9 @@ struct Block : Extent {
     std::uint16_t bin = 0;
     bool free = false;
     bool shared = false; ///< Also used on other streams.
+    std::uint32_t tenure = 0; ///< Of its lane, when it was made.
     std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
+    std::shared_ptr<Timeline> freedOn; ///< Only while its lane has it parked.
 };
 
 /// Recycles block records. A record stays readable for the store's life, so a stale hint is harmless.
@@ -48,6 +55,17 @@ public:
         Block* block = spare_;
         spare_ = block->next;
         return block;
+    }
+
+    /// Makes sure that the next `count` calls of `get` do not throw.
+    void reserve(std::size_t count) {
+        std::size_t spares = 0;
+        for (const Block* block = spare_; block != nullptr && spares < count; block = block->next) {
+            ++spares;
+        }
+        for (; spares < count; spares += slabBlocks) {
+            refill();
+        }
     }
 
     void put(Block* block) noexcept {

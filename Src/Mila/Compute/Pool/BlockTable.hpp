@@ -3,15 +3,23 @@
 #include <Mila/Compute/Pool/Block.hpp>
 #include <Mila/Compute/Pool/Counter.hpp>
 
+#include <array>
+#include <span>
+
 #include <utility>
 #include <vector>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// Finds a block by its key. Chains run through the blocks, so nothing is allocated.
+/// Finds a block by its key. Chains run through the blocks, so no call can fail.
 class BlockTable {
 public:
-    [[gnu::always_inline]] void insert(Block* block) {
+    BlockTable() noexcept { buckets_ = first_; }
+    BlockTable(const BlockTable&) = delete;
+    BlockTable& operator=(const BlockTable&) = delete;
+    ~BlockTable() = default;
+
+    [[gnu::always_inline]] void insert(Block* block) noexcept {
         if (count_.add(1) > mostBlocks_) [[unlikely]] {
             grow();
         }
@@ -46,27 +54,37 @@ public:
 private:
     // A sparse table keeps the search loop predictable.
     static constexpr std::size_t bucketsPerBlock = 8;
-    static constexpr unsigned firstBits = 8;
 
     [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return scatter(key) & mask_; }
 
     void link(Block* block) noexcept { block->next = std::exchange(buckets_[bucketOf(block->key)], block); }
 
-    [[gnu::noinline]] void grow() {
-        const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));
-        mask_ = buckets_.size() - 1;
+    [[gnu::noinline]] void grow() noexcept {
         mostBlocks_ *= 2;
+        std::vector<Block*> larger;
+        try {
+            larger.resize(mostBlocks_ * bucketsPerBlock);
+        } catch (const std::bad_alloc&) { // The chains grow longer instead.
+            return;
+        }
+        const std::span old = std::exchange(buckets_, larger);
+        mask_ = buckets_.size() - 1;
         for (Block* block : old) {
             while (block != nullptr) {
                 link(std::exchange(block, block->next));
             }
         }
+        grown_.swap(larger);
     }
 
-    std::vector<Block*> buckets_ = std::vector<Block*>(std::size_t{1} << firstBits);
-    std::size_t mask_ = buckets_.size() - 1;
+    static constexpr std::size_t firstBuckets = 256;
+
+    std::span<Block*> buckets_;
+    std::size_t mask_ = firstBuckets - 1;
     Counter count_;
-    std::size_t mostBlocks_ = buckets_.size() / bucketsPerBlock;
+    std::size_t mostBlocks_ = firstBuckets / bucketsPerBlock;
+    std::vector<Block*> grown_;
+    std::array<Block*, firstBuckets> first_{};
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Block.hpp>
+#include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
 #include <algorithm>
@@ -12,7 +13,9 @@ namespace Mila::Dnn::Compute::Detail {
 /// Freed blocks that wait for work on other timelines to end. Not thread-safe.
 class DeferredFrees {
 public:
-    /// Makes the block wait for the ticket, unless that is known to be reached.
+    explicit DeferredFrees(const Timeline& everything) noexcept : everything_(&everything) {}
+
+    /// Makes the block wait for the ticket, unless that is known to be reached. If it throws, it does not.
     void await(Block* block, Timeline& timeline, Timeline::Ticket ticket) {
         if (timeline.reached(ticket)) {
             return;
@@ -22,19 +25,21 @@ public:
             queue = queues_.insert(queue, Queue{timeline.shared_from_this(), {}});
         }
         queue->entries.push_back({block, std::max(ticket, queue->entries.empty() ? 0 : queue->entries.back().ticket)});
-        if (block->fences++ == 0) {
-            bytes_ += block->requested;
-            ++blocks_;
-        }
+        ++block->fences;
+        ++waits_;
+        bytes_ += block->requested;
+        bytesAfterEverything_.add(&timeline == everything_ ? block->requested : 0);
     }
 
     /// Passes each block that waits for nothing any more to `release`.
     template <class Release> void drain(Release release) {
         for (auto& [timeline, entries] : queues_) {
             for (; !entries.empty() && timeline->reached(entries.front().ticket); entries.pop_front()) {
-                if (Block* block = entries.front().block; --block->fences == 0) {
-                    bytes_ -= block->requested;
-                    --blocks_;
+                Block* block = entries.front().block;
+                --waits_;
+                bytes_ -= block->requested;
+                bytesAfterEverything_.subtract(timeline.get() == everything_ ? block->requested : 0);
+                if (--block->fences == 0) {
                     release(block);
                 }
             }
@@ -55,15 +60,19 @@ public:
         return last;
     }
 
-    /// Clears the blocks' own tickets, when their lane changes timelines.
-    void forgetTickets() noexcept {
-        for (const Queue& queue : queues_) {
-            std::ranges::for_each(queue.entries, [](const Entry& entry) { entry.block->freedAt = 0; });
-        }
+    void clear() noexcept {
+        queues_.clear();
+        waits_ = bytes_ = 0;
+        bytesAfterEverything_.set(0);
     }
 
-    [[nodiscard]] bool empty() const noexcept { return blocks_ == 0; }
+    [[nodiscard]] bool empty() const noexcept { return waits_ == 0; }
+
+    /// A block counts once for each wait.
     [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+
+    /// The part that waits for all work. Any thread may ask.
+    [[nodiscard]] std::size_t bytesAfterEverything() const noexcept { return bytesAfterEverything_.get(); }
 
 private:
     static constexpr std::size_t queuesKept = 4;
@@ -77,8 +86,10 @@ private:
         std::deque<Entry> entries; ///< Tickets never fall.
     };
 
-    std::size_t blocks_ = 0;
+    std::size_t waits_ = 0;
     std::size_t bytes_ = 0;
+    Counter bytesAfterEverything_;
+    const Timeline* everything_;
     std::vector<Queue> queues_;
 };
 

@@ -1,13 +1,18 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 #include <atomic>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// While this is not zero, every call takes the slow path, which looks for captures and forks, and records.
+/// While any of these holds, every call takes the slow path.
 struct Diversions {
     static constexpr const char* processName = "Diversions";
-    alignas(64) std::atomic<int> count{0};
+    static constexpr unsigned recording = 1;
+    static constexpr unsigned forkedFromDevice = 2;
+
+    alignas(64) std::atomic<unsigned> reasons{0};
 };
 
 } // namespace Mila::Dnn::Compute::Detail

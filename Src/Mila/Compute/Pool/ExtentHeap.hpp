@@ -8,8 +8,12 @@ namespace Mila::Dnn::Compute::Detail {
 /// A heap that address ranges can join and leave. Ranges that touch merge into one extent.
 class ExtentHeap : public Heap {
 public:
-    /// Adds a range, as one used block.
+    /// The most records that `add` or `remove` takes.
+    static constexpr std::size_t recordsToMove = 3;
+
+    /// Adds a range, as one used block. If it throws, nothing has changed.
     Block* add(Extent extent) {
+        reserveRecords(recordsToMove);
         setTop(nullptr);
         bytes_.add(extent.size);
         Block* block = store().get();
@@ -30,8 +34,10 @@ public:
         return block;
     }
 
-    /// Takes a used block's range out of the heap.
-    Extent remove(Block* block) {
+    /// Takes part of a free block out of the heap. If it throws, nothing has changed.
+    Extent remove(Block* hole, Span span) {
+        reserveRecords(2 + recordsToMove);
+        Block* const block = take(hole, span);
         setTop(nullptr);
         const Extent extent = *block;
         bytes_.subtract(extent.size);

@@ -52,6 +52,7 @@ public:
         if (span.address == hole->address) {
             return take(hole, span.size);
         }
+        store_.reserve(2);
         Block* lead = take(hole, span.address - hole->address);
         Block* taken = take(hole, span.size);
         give(lead);
@@ -109,6 +110,9 @@ public:
     [[nodiscard]] Block* findThoroughly(std::size_t size) {
         return findIf(size, [size](const Block& hole) { return hole.size >= size; });
     }
+
+    /// Makes sure that the calls that follow can have so many records, and so do not throw.
+    void reserveRecords(std::size_t count) { store_.reserve(count); }
 
     [[nodiscard]] std::size_t recordBytes() const noexcept { return store_.bytes(); }
 

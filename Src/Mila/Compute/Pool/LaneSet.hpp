@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Lane.hpp>
 #include <Mila/Compute/Pool/Seat.hpp>
 
@@ -25,30 +26,25 @@ public:
     [[nodiscard]] Iterator begin() const noexcept { return Iterator(first_.load(std::memory_order_acquire)); }
     [[nodiscard]] static Iterator end() noexcept { return Iterator(nullptr); }
 
-    /// The timeline's lane. A new timeline takes over the lane of one that has ended, if there is one.
-    /// The blocks that it inherits are then freed after `everything`.
+    /// The timeline's lane. A new timeline takes over the lane of one that has closed, if there is one.
     Lane& open(const Pool* pool, Timeline& timeline, Lane::Kind kind, Timeline& everything) {
         if (const std::scoped_lock lock(mutex_); byTimeline_.contains(&timeline)) {
             return *byTimeline_[&timeline];
         }
-        const auto [lane, ended] = findEnded();
+        const auto [lane, closed] = findVacant();
         const std::scoped_lock lock(mutex_);
-        if (byTimeline_.contains(&timeline)) {
-            return *byTimeline_[&timeline];
+        const auto [entry, fresh] = byTimeline_.try_emplace(&timeline);
+        if (fresh) {
+            ScopeExit rollback([&] { byTimeline_.erase(&timeline); });
+            if (lane != nullptr && (Lane::Guard(lane->lock), lane->passOn(*closed, timeline))) {
+                byTimeline_.erase(closed.get());
+                entry->second = lane;
+            } else {
+                entry->second = &add(pool, timeline, kind, everything);
+            }
+            rollback.cancel();
         }
-        if (lane != nullptr && byTimeline_.erase(ended.get()) != 0) {
-            const Lane::Guard guard(lane->lock);
-            lane->timeline = timeline.shared_from_this();
-            lane->lastFree = 0; // Tickets start anew.
-            lane->mostNeeded.set(0);
-            lane->deferred.forgetTickets();
-            lane->arena.live().forEach([&, heir = lane](Block& block) {
-                block.freedAt = 0;
-                heir->share(&block, everything);
-            });
-            return *(byTimeline_[&timeline] = lane);
-        }
-        return *(byTimeline_[&timeline] = &add(pool, timeline, kind));
+        return *entry->second;
     }
 
     /// This thread's lane for calls without a stream, or null if it has yet to be opened.
@@ -63,17 +59,12 @@ public:
         }
         if (streamless() == nullptr) {
             if (const std::scoped_lock lock(mutex_); streamless() == nullptr) {
-                Lane& fresh = add(pool, everything, Lane::Kind::streamless);
+                Lane& fresh = add(pool, everything, Lane::Kind::streamless, everything);
                 fresh.seat = Seat::ofThisThread();
                 streamless_[fresh.seat] = &fresh;
             }
         }
         return *streamless();
-    }
-
-    [[nodiscard]] std::size_t streamlessCount() const noexcept {
-        return static_cast<std::size_t>(
-            std::ranges::count_if(streamless_, [](const Lane* lane) { return lane != nullptr; }));
     }
 
     /// Calls `visit(lane, link)` on the live block at `key`, with its lane locked. False if there is none.
@@ -138,6 +129,15 @@ public:
         return threads.size() - 1;
     }
 
+    /// The freed bytes that wait for all work.
+    [[nodiscard]] std::size_t bytesAfterEverything() const noexcept {
+        std::size_t bytes = 0;
+        for (const Lane& lane : *this) {
+            bytes += lane.deferred.bytesAfterEverything();
+        }
+        return bytes;
+    }
+
     void resetPeak() {
         peakLive_.set(0);
         notePeak(*begin());
@@ -147,18 +147,21 @@ public:
     std::mutex& mutex() noexcept { return mutex_; }
 
 private:
-    Lane& add(const Pool* pool, Timeline& timeline, Lane::Kind kind) {
-        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), kind);
+    Lane& add(const Pool* pool, Timeline& timeline, Lane::Kind kind, Timeline& everything) {
+        Lane& fresh = lanes_.emplace_back(pool, timeline.shared_from_this(), kind, everything);
         fresh.nextInPool = first_.load();
         first_.store(&fresh);
         return fresh;
     }
 
-    std::pair<Lane*, std::shared_ptr<Timeline>> findEnded() const {
+    std::pair<Lane*, std::shared_ptr<Timeline>> findVacant() {
         for (Lane& lane : *this) {
-            const auto timeline = lane.freeFence().timeline;
-            if (timeline->closed() && timeline->poll(timeline->now()) == Timeline::Progress::reached) {
-                return {&lane, timeline};
+            if (lane.streamless || !hasClosed(lane)) {
+                continue;
+            }
+            const Fence fence = lane.freeFence();
+            if (fence.timeline->poll(fence.timeline->now()) == Timeline::Progress::reached || fence.passed()) {
+                return {&lane, fence.timeline};
             }
         }
         return {};

@@ -28,6 +28,8 @@ public:
         Layout layout = Layout::segments;
         std::size_t granularity = 2 * Detail::mebibyte; ///< Of every size; a power of two.
         std::size_t capacity = 0; ///< No larger request can succeed.
+        bool releaseWaits = false; ///< `unreserve` waits for all work, as `cudaFree` does.
+        bool lostInFork = false; ///< A forked child cannot use the source, and never calls it.
     };
 
     explicit PageSource(Shape shape) noexcept : shape_(shape) {}
@@ -55,6 +57,9 @@ public:
 
     /// What the system could still give, where that is known.
     virtual std::optional<std::size_t> freeBytes() { return std::nullopt; }
+
+    /// What is left under a limit on the addresses that `reserve` takes, if there is one.
+    virtual std::optional<std::size_t> addressRoom() { return std::nullopt; }
 
     [[nodiscard]] const Shape& shape() const noexcept { return shape_; }
     [[nodiscard]] std::uint64_t driverCalls() const noexcept { return driverCalls_.load(); }

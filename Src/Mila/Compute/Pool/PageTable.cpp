@@ -1,6 +1,8 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/PageTable.hpp>
 
+#include <bit>
+
 #include <algorithm>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -12,13 +14,15 @@ constexpr std::size_t pagesPerBlock = 64;
 // Beyond this many ranges, as with hundreds of graphs, whole-device ranges would use up the address space.
 constexpr std::size_t roomyRanges = 64;
 constexpr std::size_t modestRangeBytes = 1024 * mebibyte;
+constexpr std::size_t leastRangeBytes = 64 * mebibyte;
 
 } // namespace
 
 Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes) {
     std::shared_ptr<Range> target = range.lock();
     if (segmented() || !target || target->end() - target->top < bytes) {
-        range = target = segmented() ? reserve(bytes) : reserveRoomy(std::max(bytes, blockBytes));
+        range = target =
+            segmented() ? reserve(bytes) : reserveRoomy(std::max(bytes, blockBytes), target ? target->size : 0);
     }
     const Extent grown{{target->top, bytes}, target.get()};
     ScopeExit rollback([&] {
@@ -54,9 +58,11 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
 void PageTable::addPage(const std::shared_ptr<Range>& range, std::size_t bytes) {
     const PageSource::Handle handle = source_->create(bytes);
     ScopeExit rollback([&] { source_->destroy(handle); });
+    const auto page = pages_.emplace(range->top, Page{{range->top, bytes}, handle, range}).first;
+    ScopeExit unlist([&] { pages_.erase(page); });
     source_->map(range->top, bytes, handle);
+    unlist.cancel();
     rollback.cancel();
-    pages_.emplace(range->top, Page{{range->top, bytes}, handle, range});
     range->top += bytes;
     ++range->pages;
     mappings_.add(1);
@@ -66,26 +72,45 @@ void PageTable::addPage(const std::shared_ptr<Range>& range, std::size_t bytes) 
 void PageTable::hold(std::size_t bytes) noexcept { peakHeld_ = std::max(peakHeld(), held_ += bytes); }
 
 std::shared_ptr<Range> PageTable::reserve(std::size_t bytes) {
+    auto range = std::make_shared<Range>();
     for (;;) {
+        emptyRanges_.reserve(std::bit_ceil(ranges_ + 1));
         const Span span{source_->reserve(bytes), bytes};
         ++ranges_;
         hold(segmented() ? bytes : 0);
         if (!forbidden_(span)) {
-            return std::make_shared<Range>(Range{span, span.address});
+            *range = {span, span.address};
+            return range;
         }
         emptyRanges_.push_back(span);
     }
 }
 
-std::shared_ptr<Range> PageTable::reserveRoomy(std::size_t leastBytes) {
+// A lane is tightest in one range. But the rest of the program needs addresses too, so host memory, and any memory
+// under a limit, takes them in proportion to its use.
+std::shared_ptr<Range> PageTable::reserveRoomy(std::size_t leastBytes, std::size_t outgrownBytes) {
     const auto& shape = source_->shape();
     leastBytes = roundUp(leastBytes, shape.granularity);
+    std::size_t wanted = ranges_ < roomyRanges ? shape.capacity : modestRangeBytes;
+    if (const auto room = source_->addressRoom()) {
+        wanted = std::min({wanted, std::max(leastRangeBytes, 2 * outgrownBytes), *room / 16});
+    } else if (shape.layout != PageSource::Layout::stitchedRange) {
+        wanted = std::min(wanted, std::max(leastRangeBytes, 8 * std::max(leastBytes, outgrownBytes)));
+    }
     try {
-        const std::size_t wanted = ranges_ < roomyRanges ? shape.capacity : modestRangeBytes;
         return reserve(std::max(leastBytes, roundUp(wanted, shape.granularity)));
-    } catch (const std::bad_alloc&) { // Address space can be limited.
+    } catch (const std::bad_alloc&) {
         return reserve(leastBytes);
     }
+}
+
+std::optional<Span> PageTable::takeEmptyRange() noexcept {
+    if (emptyRanges_.empty()) {
+        return std::nullopt;
+    }
+    const Span range = emptyRanges_.back();
+    emptyRanges_.pop_back();
+    return range;
 }
 
 void PageTable::release(Span span) noexcept {

@@ -52,9 +52,9 @@ public:
     /// Returns the pages that lie wholly in `span`. They must be in no heap and no stitch.
     void release(Span span) noexcept;
 
-    /// Ranges with no page left. The caller passes each to `unreserve`, with no lock held, because
+    /// A range with no page left, if there is one. The caller passes it to `unreserve`, with no lock held, because
     /// freeing a segment waits for the device.
-    std::vector<Span> takeEmptyRanges() noexcept { return std::exchange(emptyRanges_, {}); }
+    std::optional<Span> takeEmptyRange() noexcept;
     void unreserve(Span range) noexcept;
 
     /// The runs of whole pages in `span` that no stitch maps.
@@ -73,7 +73,7 @@ public:
 
 private:
     [[nodiscard]] bool segmented() const noexcept { return source_->shape().layout <= PageSource::Layout::segments; }
-    std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes);
+    std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes, std::size_t outgrownBytes);
     [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
     void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);
     void hold(std::size_t bytes) noexcept;
@@ -81,7 +81,7 @@ private:
     PageSource* source_;
     std::function<bool(Span)> forbidden_;
     std::map<Address, Page> pages_;
-    std::vector<Span> emptyRanges_;
+    std::vector<Span> emptyRanges_; ///< It has room for all ranges, so that releasing cannot fail.
     std::atomic<std::size_t> ranges_{0};
     std::atomic<std::size_t> held_{0};
     std::atomic<std::size_t> peakHeld_{0};

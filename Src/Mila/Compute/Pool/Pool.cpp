@@ -37,7 +37,7 @@ OutOfMemory::OutOfMemory(std::string_view memoryName, const Figures& figures)
 
 Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
     : slot_(processWide<PoolCount>().made++ % Timeline::laneSlots), alignment_(settings.alignment),
-      capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().count),
+      capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().reasons),
       layout_(source->shape().layout), reuse_(settings.reuse), name_(std::move(settings.name)),
       everything_(std::move(settings.everything)), source_(std::move(source)),
       unordered_(&lanes_.openStreamless(this, *everything_)), pages_(*source_, [this](Span span) {
@@ -55,14 +55,14 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
 }
 
 Pool::~Pool() {
-    abandon();
+    releaseAll();
     for (Lane& lane : lanes_) {
         Lane* expected = &lane;
         lane.timeline->lanes_[slot_].compare_exchange_strong(expected, nullptr);
     }
 }
 
-void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline) {
+void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait) {
     if (!std::has_single_bit(alignment)) {
         throw std::invalid_argument(fmt::format("an alignment must be a power of two, not {}", alignment));
     }
@@ -71,14 +71,10 @@ void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timelin
     }
     const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
     const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
-    const Request request{laneOf(timeline), bytes, alignment, size + slack};
-    ++request.lane.threadsInNeed;
-    const ScopeExit atEnd([&] { --request.lane.threadsInNeed; });
-    if (layout_ == Layout::stitchedRange && !request.lane.inOrder) {
-        collectPromptly(request.lane);
-    } else {
-        request.lane.collect();
-    }
+    const Visit visit(*this, timeline);
+    const Request request{visit.lane, bytes, alignment, size + slack, mayWait};
+
+    collect(request);
     void* pointer = serve(request);
     if (pointer == nullptr) {
         pointer = awaitOwnFrees(request);
@@ -132,63 +128,43 @@ Lane& Pool::laneOf(Timeline& timeline) {
     return lane;
 }
 
-void Pool::deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+Lane& Pool::enter(Timeline& timeline) {
+    for (;;) {
+        Lane& lane = laneOf(timeline);
+        if (const Lane::Guard guard(lane.lock); lane.timeline.get() == &timeline) {
+            ++lane.threadsInNeed;
+            return lane;
+        }
+        timeline.lanes_[slot_].store(nullptr); // It has passed to another timeline meanwhile.
+    }
+}
+
+void Pool::free(void* pointer, std::size_t bytes, Timeline* freeing) noexcept {
     std::optional<std::size_t> otherSize;
     const auto freeBlock = [&](Lane& home, Block** link) {
         if (!hasSize(**link, bytes)) {
             otherSize = (*link)->requested;
             return;
         }
-        processWide<Recorder>().freed(pointer, timeline);
-        Block* block = home.dismiss(link);
-        const auto await = [&](Timeline& user) {
-            if (user.closed()) { // The stream behind it may go on: it was adopted, or captured, or is raw.
-                home.deferred.await(block, *everything_, everything_->now());
-            }
-            if (&user != home.timeline.get() || !home.inOrder) {
-                home.deferred.await(block, user, user.now());
-            }
-        };
-        block->freedAt = home.inOrder ? home.timeline->now() : 0;
-        await(timeline);
-        if (!home.streamless && home.timeline.get() != &timeline) {
-            await(*home.timeline);
-        }
-        if (std::exchange(block->shared, false)) {
-            const auto users = home.otherUsers.extract(block);
-            std::ranges::for_each(users.mapped(), [&](const auto& user) { await(*user); });
-        }
-        if (block->fences == 0) {
-            home.release(block);
-        }
+        processWide<Recorder>().freed(pointer, freeing != nullptr ? *freeing : *home.timeline);
+        home.free(home.dismiss(link), freeing);
     };
     if (pointer == nullptr) {
         return;
     }
-    if (!lanes_.withBlock(toAddress(pointer), cachedLane(timeline), freeBlock)) {
+    if (!lanes_.withBlock(toAddress(pointer), freeing != nullptr ? cachedLane(*freeing) : nullptr, freeBlock)) {
         if (const std::scoped_lock lock(lostMutex_); lost_.erase(toAddress(pointer)) == 0) {
-            reportInvalidFree(pointer, "it was freed before, or this pool did not allocate it");
+            reportInvalidFree(pointer, bytes, {});
         }
     } else if (otherSize) {
-        reportInvalidFree(pointer, fmt::format("the block there has {} bytes, not {}", *otherSize, bytes));
+        reportInvalidFree(pointer, bytes, otherSize);
     }
 }
 
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
-    const bool live = lanes_.withBlock(toAddress(pointer), cachedLane(timeline), [&](Lane& home, Block** link) {
-        if (&timeline == home.timeline.get() && !home.streamless) {
-            return;
-        }
-        if (!home.timeline->reached((*link)->freedAt)) {
-            earlierWork = Fence{home.timeline, (*link)->freedAt};
-        }
-        if (std::erase_if(home.otherUsers[*link], [](const auto& user) { return user->closed(); }) != 0) {
-            home.share(*link, *everything_);
-        }
-        home.share(*link, timeline);
-    });
-    if (!live) {
+    if (!lanes_.withBlock(toAddress(pointer), cachedLane(timeline),
+                          [&](Lane& home, Block** link) { earlierWork = home.share(*link, timeline); })) {
         throwNotLive(pointer);
     }
     return earlierWork;
@@ -200,10 +176,14 @@ void Pool::throwNotLive(const void* pointer) const {
 
 void Pool::notePeak(Lane& lane) { lanes_.notePeak(lane); }
 
-void Pool::reportInvalidFree(const void* pointer, const std::string& reason) noexcept {
+void Pool::reportInvalidFree(const void* pointer, std::size_t bytes, std::optional<std::size_t> realBytes) noexcept {
     ++invalidFrees_;
-    std::fputs(fmt::format("MilaCompute: ignored an invalid free of {} in {}: {}\n", pointer, name_, reason).c_str(),
-               stderr);
+    std::array<char, 96> reason{"it was freed before, or this pool did not allocate it"};
+    if (realBytes) {
+        std::snprintf(reason.data(), reason.size(), "the block there has %zu bytes, not %zu", *realBytes, bytes);
+    }
+    std::fprintf(stderr, "MilaCompute: ignored an invalid free of %p in %s: %s\n", pointer, name_.c_str(),
+                 reason.data());
 }
 
 void Pool::throwOutOfMemory(std::size_t bytes) {
@@ -258,19 +238,41 @@ void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit
     }
 }
 
-std::shared_ptr<void> Pool::freeze() {
-    struct Locks {
-        std::vector<std::unique_lock<std::mutex>> mutexes;
-        std::deque<Lane::Guard> lanes;
-    };
-    auto locks = std::make_shared<Locks>();
+// A source that the child loses may hold these locks over a driver's call, and the driver has locks of its own
+// around a fork. So that pool is not stopped: the child gets new locks, and only ever reads its figures.
+void Pool::beforeFork() noexcept {
+    if (source_->shape().lostInFork) {
+        return;
+    }
     for (std::mutex* mutex : {&growthMutex_, &lostMutex_, &lanes_.mutex()}) {
-        locks->mutexes.emplace_back(*mutex);
+        mutex->lock();
     }
     for (Lane& lane : lanes_) {
-        locks->lanes.emplace_back(lane.lock);
+        lane.lock.lock();
     }
-    return locks;
+}
+
+void Pool::afterFork(bool inChild) noexcept {
+    const auto release = [inChild, stopped = !source_->shape().lostInFork](auto& lock) {
+        if (stopped) {
+            lock.unlock();
+        } else if (inChild) {
+            std::construct_at(&lock);
+        }
+    };
+    for (Lane& lane : lanes_) {
+        release(lane.lock);
+        if (inChild) { // Its other threads are gone.
+            lane.threadsInNeed = 0;
+            lane.lastThreadInNeed = nullptr;
+        }
+    }
+    if (inChild) {
+        rangesInFlight_ = 0;
+    }
+    for (std::mutex* mutex : {&growthMutex_, &lostMutex_, &lanes_.mutex()}) {
+        release(*mutex);
+    }
 }
 
 } // namespace Mila::Dnn::Compute

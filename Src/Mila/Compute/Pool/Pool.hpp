@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Pool/LaneSet.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/PageTable.hpp>
@@ -66,25 +67,33 @@ public:
         }
         const Detail::Lane::Guard guard(lane->lock);
         Detail::Block** link = lane->arena.live().find(Detail::toAddress(pointer));
-        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || lane->timeline.get() != &timeline)
-            [[unlikely]] {
+        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || (*link)->tenure != lane->tenure ||
+            lane->timeline.get() != &timeline) [[unlikely]] {
             return false;
         }
         if (lane->inOrder) [[likely]] {
             lane->lastFree = timeline.now();
             lane->arena.give(lane->dismiss(link));
         } else {
-            lane->defer(lane->dismiss(link), timeline, timeline.now());
+            lane->free(lane->dismiss(link), &timeline);
         }
         return true;
     }
 
-    /// A block for work on `timeline`; for `everything()`, one that no queued work touches.
-    void* allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline);
+    /// A block for work on `timeline`; for `everything()`, one that no queued work touches. While there is room,
+    /// only a call that `mayWait`, as `cudaFree` would, waits for all work.
+    void* allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait = false);
 
     /// Frees a block after the work queued on `timeline` and on its own. Never waits for the device.
     /// A pointer that is not live, or a wrong size, is reported and ignored.
-    void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept;
+    void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept { free(pointer, bytes, &timeline); }
+
+    /// The same, after the work on the block's own timeline alone.
+    void deallocateOnOwnTimeline(void* pointer, std::size_t bytes) noexcept { free(pointer, bytes, nullptr); }
+
+    /// For a free that may wait as `cudaFree` does. It waits for all work if the blocks that need that have piled up
+    /// and made calls that may not wait grow the pool.
+    void clearBacklog();
 
     /// Makes the block's free wait for `timeline` too. Throws `std::invalid_argument` unless it is a live block.
     /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
@@ -94,7 +103,7 @@ public:
     [[nodiscard]] bool canExtend() const noexcept { return layout_ > Layout::segments; }
 
     /// A block that `extend` can lengthen in place, up to `capacity`.
-    void* allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline);
+    void* allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline, bool mayWait = false);
 
     /// Lengthens such a block to `bytes`. If that fails, the block is as it was.
     void extend(void* pointer, std::size_t bytes);
@@ -123,23 +132,33 @@ public:
     /// Calls `visit(pointer, bytes)` for each live block. `visit` must not call the pool.
     void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
 
-    /// Stops all other threads' calls until the result is destroyed, as a `fork` needs.
-    [[nodiscard]] std::shared_ptr<void> freeze();
-
     [[nodiscard]] const std::string& name() const noexcept { return name_; }
     [[nodiscard]] Timeline& everything() const noexcept { return *everything_; }
     [[nodiscard]] PageSource& source() const noexcept { return *source_; }
 
 private:
+    friend class Detail::ForkGuard;
     using Lane = Detail::Lane;
     using Layout = PageSource::Layout;
     static constexpr std::size_t noLimit = std::numeric_limits<std::size_t>::max();
+
+    /// Keeps a timeline's lane from passing to another.
+    class Visit {
+    public:
+        Visit(Pool& pool, Timeline& timeline) : lane(pool.enter(timeline)) {}
+        Visit(const Visit&) = delete;
+        Visit& operator=(const Visit&) = delete;
+        ~Visit() { --lane.threadsInNeed; }
+
+        Lane& lane;
+    };
 
     struct Request {
         Lane& lane;
         std::size_t bytes;
         std::size_t alignment;
         std::size_t size; ///< Rounded, with room to align.
+        bool mayWait;
     };
 
     struct RetiredStitch {
@@ -170,8 +189,12 @@ private:
     void notePeak(Lane& lane);
     [[nodiscard, gnu::cold]] Lane* streamlessLane(const Timeline& timeline) const noexcept;
     Lane& laneOf(Timeline& timeline);
+    Lane& enter(Timeline& timeline);
+    void free(void* pointer, std::size_t bytes, Timeline* freeing) noexcept;
+    void beforeFork() noexcept;
+    void afterFork(bool inChild) noexcept;
     void* serve(const Request& request, bool underPressure = false);
-    void reportInvalidFree(const void* pointer, const std::string& reason) noexcept;
+    void reportInvalidFree(const void* pointer, std::size_t bytes, std::optional<std::size_t> realBytes) noexcept;
     [[noreturn]] void throwNotLive(const void* pointer) const;
     [[noreturn]] void throwOutOfMemory(std::size_t bytes);
 
@@ -180,34 +203,41 @@ private:
     [[nodiscard]] bool stitches(std::size_t size) const noexcept;
     [[nodiscard]] bool bloated(std::size_t request, std::size_t share);
     void* serveExactly(const Request& request);
-    void supply(Lane& lane, std::size_t size, bool underPressure);
+    void supply(const Request& request, std::size_t size, bool underPressure);
     Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
     void checkLimit(std::size_t growth) const;
-    void collectPromptly(Lane& lane);
+    [[nodiscard]] std::size_t segmentFor(const Request& request, std::size_t size);
+
+    // PoolBacklog.cpp
+    void collect(const Request& request);
+    void settle();
     void* awaitOwnFrees(const Request& request);
+    [[nodiscard]] std::size_t toleratedBacklog() const noexcept;
 
     // PoolLending.cpp
     bool gather(Lane& lane);
-    void shed(Lane& lane);
+    void shed(Lane& lane) noexcept;
     bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
 
     // PoolExtension.cpp
-    void* withRoom(std::size_t bytes, const std::function<void*()>& attempt);
+    void* withRoom(Lane& lane, std::size_t bytes, const std::function<void*()>& attempt);
 
     // PoolReclaim.cpp
     void* serveUnderPressure(std::size_t bytes, const std::function<void*()>& attempt);
     bool reclaim(const std::function<bool()>& enough);
-    std::vector<Detail::Fence> recall(bool onlyReady);
+    void recall(Lane& lane, bool onlyReady);
+    std::vector<Detail::Fence> recallAll(bool onlyReady);
     void releaseIdle();
     void releaseUnused();
-    void retireStitches(Lane& lane, bool all);
+    void releaseAll() noexcept;
+    void retireStitches(Lane& lane, std::size_t keptBytes);
     void unmapRetiredStitches();
     void unreserveEmptyRanges() noexcept;
 
     std::size_t slot_;
     std::size_t alignment_;
     std::size_t capacity_;
-    const std::atomic<int>* diversions_;
+    const std::atomic<unsigned>* diversions_;
     Layout layout_;
     Reuse reuse_;
     std::string name_;
@@ -220,13 +250,19 @@ private:
     std::atomic<std::size_t> rangesInFlight_{0};
     std::atomic<bool> streamsOverlap_{false}; ///< Since the last trim, a lane has wanted a busy lane's memory.
 
-    // Locks are taken in this order, and then the lane set's and a lane's. A free never takes the first.
+    std::atomic<bool> backlogHurts_{false}; ///< Since the last trim, the pool has grown past a backlog.
+
+    // Locks are taken in this order, and then the lane set's and a lane's. A free never takes the first, and only
+    // its holder takes two lanes' locks.
     std::mutex growthMutex_;
     Detail::PageTable pages_;
     std::vector<RetiredStitch> retired_;
+    std::size_t largestSegment_ = 0; ///< Since the last trim.
     OutOfMemoryHandler handler_;
     std::mutex lostMutex_;
     std::set<Address> lost_; ///< Blocks that were live at `abandon`. Their addresses are not used again.
+
+    Detail::ForkGuard forkGuard_{*this};
 };
 
 } // namespace Mila::Dnn::Compute

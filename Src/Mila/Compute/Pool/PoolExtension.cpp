@@ -8,8 +8,10 @@ namespace Mila::Dnn::Compute {
 
 using namespace Detail;
 
-void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
-    if (constexpr std::size_t share = 32; bloated(bytes, share)) { // These blocks take only new pages.
+// These blocks take only new pages, so the old ones must go. A busy lane is never idle, and its own go with a fence.
+void* Pool::withRoom(Lane& lane, std::size_t bytes, const std::function<void*()>& attempt) {
+    if (constexpr std::size_t share = 32; bloated(bytes, share)) {
+        recall(lane, false);
         releaseIdle();
     }
     return serveUnderPressure(bytes, [&]() -> void* {
@@ -23,24 +25,29 @@ void* Pool::withRoom(std::size_t bytes, const std::function<void*()>& attempt) {
     });
 }
 
-void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline) {
+void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline, bool mayWait) {
     if (!canExtend()) {
         throw std::logic_error("blocks in " + name_ + " cannot grow in place");
     }
     if (bytes > capacity_) {
         throwOutOfMemory(bytes);
     }
-    Lane& lane = laneOf(timeline);
+    const Visit visit(*this, timeline);
+    Lane& lane = visit.lane;
+    collect({lane, bytes, 1, bytes, mayWait});
     const auto pagesFor = [this](std::size_t size) {
         return roundUp(std::clamp<std::size_t>(size, 1, capacity_), source_->shape().granularity);
     };
-    void* pointer = withRoom(bytes, [&] {
+    void* pointer = withRoom(lane, bytes, [&] {
         checkLimit(pagesFor(bytes));
-        const auto range = pages_.reserve(pagesFor(capacity));
+        const auto range = pages_.reserve(pagesFor(std::max(bytes, capacity)));
         std::weak_ptr<Range> target = range;
         const Extent extent = pages_.grow(target, pagesFor(bytes), bytes);
+        ScopeExit rollback([&] { pages_.release(extent); });
         const Lane::Guard guard(lane.lock);
-        return lane.admit(lane.arena.receiveInUse(extent, 1), bytes);
+        Block* block = lane.arena.receiveInUse(extent, 1);
+        rollback.cancel();
+        return lane.admit(block, bytes);
     });
     watchPeak(lane);
     processWide<Recorder>().allocated(name_, pointer, bytes, timeline);
@@ -61,7 +68,7 @@ void Pool::extend(void* pointer, std::size_t bytes) {
         throwOutOfMemory(bytes);
     }
     if (bytes > block->size) {
-        withRoom(bytes - block->requested, [&] {
+        withRoom(*lane, bytes - block->requested, [&] {
             const std::size_t more = roundUp(bytes, source_->shape().granularity) - block->size;
             const auto range = pages_.rangeOf(block->address);
             if (range->address != block->key || range->top != block->end() || range->end() - range->top < more) {
@@ -70,8 +77,10 @@ void Pool::extend(void* pointer, std::size_t bytes) {
             checkLimit(more);
             std::weak_ptr<Range> target = range;
             const Extent extent = pages_.grow(target, more, bytes);
+            ScopeExit rollback([&] { pages_.release(extent); });
             const Lane::Guard guard(lane->lock);
             lane->arena.heap().add(extent);
+            rollback.cancel();
             lane->arena.heap().absorbNext(block);
             return pointer;
         });

@@ -7,74 +7,38 @@ namespace Mila::Dnn::Compute {
 namespace {
 
 using namespace Detail;
-using namespace std::chrono_literals;
 
 // Shares of what the pool holds, as divisors.
 constexpr std::size_t negligibleShare = 1024;
-constexpr std::size_t deferredShare = 8;
+
 constexpr std::size_t growthShare = 1024;
 constexpr std::size_t segmentShare = 64;
 
-constexpr auto idleDeviceAnswers = 200us;
-constexpr auto patienceWithOwnFrees = 50ms;
-constexpr std::size_t deferredBytesTolerated = 64 * mebibyte;
+constexpr std::size_t slackForEachThread = 64 * mebibyte;
 
 } // namespace
-
-// An idle device answers within microseconds. Waiting for that, whenever no hole fits or much is deferred,
-// makes a workload repeat its layout, and so its stitches.
-void Pool::collectPromptly(Lane& lane) {
-    lane.patience.await(lane.deferredFences(), idleDeviceAnswers);
-    lane.collect();
-    const Lane::Guard guard(lane.lock);
-    lane.collectAbove =
-        lane.deferred.bytes() + std::max(std::bit_floor(pages_.held()) / deferredShare, deferredBytesTolerated);
-}
-
-// A host that runs ahead of the device would otherwise grow the pool with every block that it frees.
-// The wait is bounded, because the work may be waiting for this very thread.
-void* Pool::awaitOwnFrees(const Request& request) {
-    Lane& lane = request.lane;
-    const auto awaited = lane.deferredFences();
-    if (awaited.empty()) {
-        return nullptr;
-    }
-    lane.patience.await(awaited, idleDeviceAnswers); // Growing takes longer.
-    // Without a stream a free stands for cudaFree, which would have waited, so there less is tolerated.
-    const std::size_t tolerated =
-        std::max(deferredBytesTolerated, lane.streamless ? lanes_.peakLive() / deferredShare / lanes_.streamlessCount()
-                                                         : std::max(request.size, lanes_.peakLive()));
-    for (const auto until = Clock::now() + patienceWithOwnFrees; Clock::now() < until; std::this_thread::yield()) {
-        std::vector<Fence> fences;
-        if (const Lane::Guard guard(lane.lock); lane.deferred.bytes() > tolerated) {
-            fences = lane.deferred.fences();
-        }
-        const bool pending = anyPending(fences);
-        lane.collect();
-        if (void* pointer = serve(request); pointer != nullptr || !pending) {
-            return pointer;
-        }
-    }
-    return nullptr;
-}
 
 void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     Lane& lane = request.lane;
     const std::size_t size = underPressure ? request.size : Arena::footprint(request.size);
     lane.lastThreadInNeed = BiasedLock::thisThread();
     lane.mostNeeded.set(std::max(lane.mostNeeded.get(), lane.liveBytes.get() + size));
-    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
-    if (layout_ == Layout::exact ||
-        (layout_ == Layout::segments && bloated(request.size, 2))) { // Segments never merge.
-        releaseIdle();
+    const bool mayRelease = request.mayWait || layout_ == Layout::exact || !source_->shape().releaseWaits;
+    const ScopeExit atEnd([&] {
+        if (mayRelease) {
+            unreserveEmptyRanges();
+        }
+    });
+    if (layout_ == Layout::exact || (layout_ == Layout::segments && mayRelease && bloated(request.size, 2))) {
+        releaseIdle(); // Segments never merge.
     }
     try {
         const std::scoped_lock lock(growthMutex_);
         void* pointer = layout_ == Layout::exact ? serveExactly(request) : serve(request, underPressure);
-        const bool gathered = pointer == nullptr && stitches(size) && gather(lane);
+        const bool gathered = pointer == nullptr && stitches(request.size) && gather(lane);
         pointer = gathered ? serve(request, underPressure) : pointer;
         for (; pointer == nullptr; pointer = serve(request, underPressure)) {
-            supply(lane, size, underPressure);
+            supply(request, size, underPressure);
         }
         if (gathered) {
             shed(lane);
@@ -86,28 +50,44 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
 }
 
 bool Pool::stitches(std::size_t size) const noexcept {
-    return layout_ == Layout::stitchedRange && size > source_->shape().granularity;
+    return layout_ == Layout::stitchedRange && size > source_->shape().granularity && Arena::takesStitches(size);
 }
 
 bool Pool::bloated(std::size_t request, std::size_t share) {
     const std::size_t needed = std::max(lanes_.peakLive(), request);
-    return pages_.held() > needed + needed / share + lanes_.threadsThatGrew() * deferredBytesTolerated;
+    return pages_.held() > needed + needed / share + lanes_.threadsThatGrew() * slackForEachThread;
 }
 
 void* Pool::serveExactly(const Request& request) {
     const Extent extent = grow(request.lane, request.size, request.size, true);
+    ScopeExit rollback([&] { pages_.release(extent); });
     const Lane::Guard guard(request.lane.lock);
-    return request.lane.admit(request.lane.arena.receiveInUse(extent, request.alignment), request.bytes);
+    Block* block = request.lane.arena.receiveInUse(extent, request.alignment);
+    rollback.cancel();
+    return request.lane.admit(block, request.bytes);
 }
 
-void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
+// A call that may not wait cannot release the segments that it has outgrown. Doubling keeps their sum in proportion.
+std::size_t Pool::segmentFor(const Request& request, std::size_t size) {
+    const bool doubles = source_->shape().releaseWaits && !request.mayWait && size > largestSegment_ &&
+                         std::bit_ceil(size) <= capacity_ && bloated(size, 2);
+    size = doubles ? std::bit_ceil(size) : size;
+    largestSegment_ = std::max(largestSegment_, size);
+    return size;
+}
+
+void Pool::supply(const Request& request, std::size_t size, bool underPressure) {
+    Lane& lane = request.lane;
     const auto range = lane.growsInto.lock();
     const Address top = range && layout_ != Layout::segments ? range->top : 0;
-    const bool stitching = stitches(size);
+    const bool stitching = stitches(request.size);
     std::vector<Span> holes;
     Span tail{top, 0};
     {
         const Lane::Guard guard(lane.lock);
+        if (stitching) {
+            lane.arena.stitches().reserve();
+        }
         const std::size_t smallest = stitching ? source_->shape().granularity / 2 : size;
         for (const Block* hole : lane.arena.holes(smallest)) {
             if (hole->size >= size) {
@@ -132,24 +112,32 @@ void Pool::supply(Lane& lane, std::size_t size, bool underPressure) {
         if (borrow(lane, size, stitching ? size - available : 0, underPressure)) {
             return;
         }
-        grown = grow(lane, size - available, size, underPressure);
+        holes.reserve(holes.size() + 1);
+        const bool segment = layout_ == Layout::segments && !underPressure;
+        grown = grow(lane, segment ? segmentFor(request, size) : size - available, size, underPressure);
         if (grown.origin != range.get() && tail.size != 0) {
             holes.push_back(tail);
         }
         tail = grown.origin == range.get() ? Span{tail.address, tail.size + grown.size} : grown;
     }
-    ScopeExit rollback([&] { pages_.release(grown); });
     std::unique_ptr<Stitch> stitch;
+    ScopeExit rollback([&] {
+        if (stitch) {
+            pages_.unstitch(*stitch);
+        }
+        pages_.release(grown);
+    });
     if (stitching && tail.size < size) {
         if (const StitchPlan plan(pages_, holes, tail); plan.bytes() >= size) {
-            retireStitches(lane, false);
+            retireStitches(lane, source_->addressRoom().value_or(noLimit) / 8);
             unmapRetiredStitches();
             stitch = pages_.stitch(plan.pieces(pages_, size));
         }
     }
-    rollback.cancel();
 
     const Lane::Guard guard(lane.lock);
+    lane.arena.heap().reserveRecords(ExtentHeap::recordsToMove);
+    rollback.cancel();
     if (grown.size != 0) {
         lane.arena.heap().growAt(layout_ != Layout::segments ? grown.end() : 0);
         lane.arena.receive(grown);

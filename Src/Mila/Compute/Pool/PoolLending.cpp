@@ -33,19 +33,17 @@ bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
 
 bool canLend(Lane& lane) { return lane.patience.passes(lane.freeFence(), idleStreamAnswers); }
 
-/// Moves what `choose` takes out of the lender's arena, unless work may still touch that.
-template <class Choose> bool lend(Lane& lender, Lane& lane, Choose choose) {
-    std::vector<Extent> taken;
-    if (canLend(lender)) {
-        if (const Lane::Guard guard(lender.lock); lender.timeline->reached(lender.lastFree)) {
-            taken = choose(lender.arena);
-        }
+/// Calls `move(from, to)` on the two arenas, unless work may still touch the lender's. True if anything moved.
+template <class Move> bool lend(Lane& lender, Lane& lane, Move move) {
+    if (!canLend(lender)) {
+        return false;
     }
-    const Lane::Guard guard(lane.lock);
-    for (const Extent& extent : taken) {
-        lane.arena.receive(extent);
+    const LanePairGuard guard(lender, lane);
+    const std::size_t before = lane.arena.heap().bytes();
+    if (lender.timeline->reached(lender.lastFree)) {
+        move(lender.arena, lane.arena);
     }
-    return !taken.empty();
+    return lane.arena.heap().bytes() != before;
 }
 
 } // namespace
@@ -65,7 +63,7 @@ bool Pool::gather(Lane& lane) {
             break;
         }
         lender.collect();
-        if (lend(lender, lane, [this](Arena& arena) { return arena.surrenderAll(pages_.held() / gatheredShare); })) {
+        if (lend(lender, lane, [this](Arena& from, Arena& to) { from.handLarge(pages_.held() / gatheredShare, to); })) {
             gathered = true;
             // With one growing end between them, their free memory merges as one lane's would.
             const auto ours = lane.growsInto.lock();
@@ -81,12 +79,16 @@ bool Pool::gather(Lane& lane) {
 }
 
 // A lane's next free ties all its holes to its stream. So after gathering, it keeps only what it may need.
-void Pool::shed(Lane& lane) {
+void Pool::shed(Lane& lane) noexcept {
     const std::size_t kept = lane.mostNeeded.get() + lane.mostNeeded.get() / 4;
-    if (&lane != unordered_ && lane.arena.heap().bytes() > kept) {
-        const std::size_t excess = lane.arena.heap().bytes() - kept;
+    if (&lane == unordered_ || lane.arena.heap().bytes() <= kept) {
+        return;
+    }
+    const std::size_t excess = lane.arena.heap().bytes() - kept;
+    try {
         lend(lane, *unordered_,
-             [&](Arena& arena) { return arena.surrenderExcess(excess, source_->shape().granularity); });
+             [&](Arena& from, Arena& to) { from.handExcess(excess, source_->shape().granularity, to); });
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the caller has a block to return.
     }
 }
 
@@ -101,10 +103,12 @@ bool Pool::borrow(Lane& lane, std::size_t size, std::size_t missing, bool underP
         if (const Lane::Guard guard(lender.lock); lender.arena.heap().findThoroughly(smallest) == nullptr) {
             continue;
         }
-        if (lend(lender, lane, [&](Arena& arena) { return arena.surrenderFor(size, missing, granularity); })) {
+        if (lend(lender, lane, [&](Arena& from, Arena& to) { from.handEnough(size, missing, granularity, to); })) {
             return true;
         }
-        streamsOverlap_ = streamsOverlap_ || lender.freeFence().poll() != Timeline::Progress::blocked;
+        const auto progress = lender.freeFence().poll();
+        streamsOverlap_ =
+            streamsOverlap_ || progress == Timeline::Progress::pending || progress == Timeline::Progress::reached;
     }
     return false;
 }

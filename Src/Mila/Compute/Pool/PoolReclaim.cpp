@@ -1,4 +1,5 @@
 // How a pool gives memory back: on request, when memory runs out, and when the source has lost it.
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 
 #include <chrono>
@@ -10,27 +11,38 @@ using namespace Detail;
 using namespace std::chrono_literals;
 
 /// Waits until a fence passes, and drops it. False if none is left that can.
-bool awaitAny(std::vector<Fence>& fences) {
+bool awaitAny(std::vector<Fence>& fences, Timeline& everything) {
+    bool finished = false;
     for (auto pause = 10us; !fences.empty(); pause = std::min(pause * 2, 1000us)) {
         bool passed = false;
-        std::erase_if(fences, [&passed](const Fence& fence) {
+        bool pending = false;
+        std::erase_if(fences, [&](const Fence& fence) {
             const auto progress = fence.poll();
             passed = passed || progress == Timeline::Progress::reached;
-            return progress != Timeline::Progress::pending;
+            pending = pending || progress == Timeline::Progress::pending;
+            return progress != Timeline::Progress::pending && (progress != Timeline::Progress::unfenced || finished);
         });
         if (passed) {
             return true;
         }
-        std::this_thread::sleep_for(pause);
+        if (pending) {
+            std::this_thread::sleep_for(pause);
+        } else if (!fences.empty()) {
+            everything.finish();
+            finished = true;
+        }
     }
     return false;
 }
 
+/// Whether a graph keeps freed memory.
 bool anyBlocked(const LaneSet& lanes) {
     std::vector<Fence> fences;
     for (Lane& lane : lanes) {
-        fences.push_back(lane.freeFence());
-        std::ranges::copy(lane.deferredFences(), std::back_inserter(fences));
+        if (lane.spareBytes() != 0) {
+            fences.push_back(lane.freeFence());
+            std::ranges::copy(lane.deferredFences(), std::back_inserter(fences));
+        }
     }
     return std::ranges::count(fences, Timeline::Progress::blocked, &Fence::poll) != 0;
 }
@@ -38,7 +50,11 @@ bool anyBlocked(const LaneSet& lanes) {
 } // namespace
 
 void Pool::trim() {
-    streamsOverlap_ = false;
+    streamsOverlap_ = backlogHurts_ = false;
+    {
+        const std::scoped_lock lock(growthMutex_);
+        largestSegment_ = 0;
+    }
     reclaim([this] {
         releaseUnused();
         return false;
@@ -68,60 +84,67 @@ void* Pool::serveUnderPressure(std::size_t bytes, const std::function<void*()>& 
     return pointer;
 }
 
-// The first round frees the deferred blocks into their lanes, and the second recalls them from there.
 bool Pool::reclaim(const std::function<bool()>& enough) {
-    if (anyBlocked(lanes_)) { // CUDA reports a graph's end from a thread of its own, a moment late.
-        std::this_thread::sleep_for(5ms);
+    // The first round frees the deferred blocks into their lanes, and the second recalls them from there.
+    const auto inTwoRounds = [&] {
+        for (int round = 0; round < 2; ++round) {
+            auto fences = recallAll(false);
+            do {
+                if (enough()) {
+                    return true;
+                }
+            } while (awaitAny(fences, *everything_));
+        }
+        return false;
+    };
+    const bool graphsMayEnd = anyBlocked(lanes_);
+    if (inTwoRounds()) {
+        return true;
     }
-    for (int round = 0; round < 2; ++round) {
-        auto fences = recall(false);
-        do {
-            if (enough()) {
-                return true;
-            }
-        } while (awaitAny(fences));
+    if (!graphsMayEnd) {
+        return false;
     }
-    return false;
+    everything_->finish();
+    std::this_thread::sleep_for(5ms); // CUDA reports a graph's end from a thread of its own, after its last launch.
+    return inTwoRounds();
 }
 
-// Moves the lanes' holes to the unordered lane, where they merge once their work has ended. A busy
+// Moves a lane's holes to the unordered lane, where they merge once their work has ended. A busy
 // lane is always freeing more, so waiting first and taking them afterwards might never end.
-std::vector<Fence> Pool::recall(bool onlyReady) {
-    std::vector<Fence> outstanding;
+void Pool::recall(Lane& lane, bool onlyReady) {
     const std::scoped_lock lock(growthMutex_);
-    for (Lane& lane : lanes_) {
-        lane.collect();
-        const auto progress = lane.freeFence().poll();
-        if (progress == Timeline::Progress::blocked || (onlyReady && progress != Timeline::Progress::reached)) {
-            continue;
-        }
-        retireStitches(lane, true);
-        if (&lane == unordered_) {
-            continue;
-        }
-        std::vector<Extent> holes;
-        Fence fence;
-        {
-            const Lane::Guard guard(lane.lock);
-            fence = {lane.timeline, lane.lastFree};
-            holes = lane.arena.surrenderAll();
-        }
-        const Lane::Guard guard(unordered_->lock);
-        for (const Extent& hole : holes) {
-            Block* block = unordered_->arena.heap().add(hole);
-            block->requested = block->size;
-            unordered_->defer(block, *fence.timeline, fence.ticket);
-        }
+    lane.collect();
+    const Fence fence = lane.freeFence();
+    const auto progress = fence.poll();
+    if (progress == Timeline::Progress::blocked || (onlyReady && progress != Timeline::Progress::reached)) {
+        return;
     }
+    retireStitches(lane, 0);
+    if (&lane == unordered_) {
+        return;
+    }
+    const LanePairGuard guard(lane, *unordered_);
+    for (Block* hole : lane.arena.holes()) {
+        unordered_->arena.heap().reserveRecords(ExtentHeap::recordsToMove);
+        unordered_->receiveAfter(lane.arena.heap().remove(hole, *hole), {lane.timeline, lane.lastFree});
+    }
+}
+
+std::vector<Fence> Pool::recallAll(bool onlyReady) {
+    for (Lane& lane : lanes_) {
+        recall(lane, onlyReady);
+    }
+    std::vector<Fence> outstanding;
     for (Lane& lane : lanes_) {
         std::ranges::copy(lane.deferredFences(), std::back_inserter(outstanding));
     }
+    const std::scoped_lock lock(growthMutex_);
     std::ranges::transform(retired_, std::back_inserter(outstanding), &RetiredStitch::fence);
     return outstanding;
 }
 
 void Pool::releaseIdle() {
-    recall(true);
+    recallAll(true);
     releaseUnused();
 }
 
@@ -129,26 +152,31 @@ void Pool::releaseUnused() {
     {
         const std::scoped_lock lock(growthMutex_);
         unordered_->collect();
-        retireStitches(*unordered_, true);
+        retireStitches(*unordered_, 0);
         unmapRetiredStitches();
         std::vector<Span> runs;
-        {
-            const Lane::Guard guard(unordered_->lock);
-            for (Block* hole : unordered_->arena.holes()) {
-                for (const Span run : pages_.releasable(*hole)) { // In order, and `hole` stays the rest.
-                    runs.push_back(unordered_->arena.surrender(hole, run));
-                }
+        const ScopeExit releaseRuns([&] { std::ranges::for_each(runs, [this](Span run) { pages_.release(run); }); });
+        const Lane::Guard guard(unordered_->lock);
+        for (Block* hole : unordered_->arena.holes()) {
+            // The runs come in order of address, and after each the record `hole` is what lies beyond it.
+            for (const Span run : pages_.releasable(*hole)) {
+                runs.reserve(std::bit_ceil(runs.size() + 1));
+                runs.push_back(unordered_->arena.heap().remove(hole, run));
             }
         }
-        std::ranges::for_each(runs, [this](Span run) { pages_.release(run); });
     }
     unreserveEmptyRanges();
     source_->tidy();
 }
 
-void Pool::retireStitches(Lane& lane, bool all) {
+void Pool::retireStitches(Lane& lane, std::size_t keptBytes) {
     const Lane::Guard guard(lane.lock);
-    while (auto stitch = lane.arena.stitches().evict(all)) {
+    for (;;) {
+        retired_.reserve(std::bit_ceil(retired_.size() + 1));
+        auto stitch = lane.arena.stitches().evict(keptBytes);
+        if (!stitch) {
+            return;
+        }
         retired_.push_back({std::move(stitch), {lane.timeline, lane.lastFree}});
     }
 }
@@ -165,33 +193,36 @@ void Pool::unmapRetiredStitches() {
 }
 
 void Pool::unreserveEmptyRanges() noexcept {
-    std::vector<Span> ranges;
-    {
-        const std::scoped_lock lock(growthMutex_);
-        ranges = pages_.takeEmptyRanges();
-        rangesInFlight_ += ranges.size();
-    }
-    for (const Span range : ranges) {
-        pages_.unreserve(range);
+    std::unique_lock lock(growthMutex_);
+    while (const auto range = pages_.takeEmptyRange()) {
+        ++rangesInFlight_;
+        lock.unlock();
+        pages_.unreserve(*range);
         --rangesInFlight_;
+        lock.lock();
     }
 }
 
 void Pool::abandon() {
+    for (Lane& lane : lanes_) {
+        const std::scoped_lock lock(lostMutex_);
+        const Lane::Guard guard(lane.lock);
+        lane.arena.live().forEach([this](const Block& block) { lost_.insert(block.key); });
+    }
+    releaseAll();
+}
+
+void Pool::releaseAll() noexcept {
     {
         const std::scoped_lock lock(growthMutex_);
         for (Lane& lane : lanes_) {
-            const std::scoped_lock lostLock(lostMutex_);
-            const Lane::Guard guard(lane.lock);
-            lane.arena.live().forEach([this](const Block& block) { lost_.insert(block.key); });
-            for (auto& stitch : std::move(lane.arena.stitches()).release()) {
-                retired_.push_back({std::move(stitch), {}});
+            std::vector<std::unique_ptr<Stitch>> stitches;
+            {
+                const Lane::Guard guard(lane.lock);
+                stitches = std::move(lane.arena.stitches()).release();
+                lane.clear();
             }
-            lane.deferred = {};
-            lane.otherUsers.clear();
-            lane.liveBytes.set(0);
-            std::destroy_at(&lane.arena);
-            std::construct_at(&lane.arena);
+            std::ranges::for_each(stitches, [this](const auto& stitch) { pages_.unstitch(*stitch); });
         }
         for (const RetiredStitch& retired : std::exchange(retired_, {})) {
             pages_.unstitch(*retired.stitch);

@@ -36,12 +36,15 @@ Recorder::Recorder() : pendingPath_(System::environment("MILA_COMPUTE_TRACE")) {
         std::construct_at(&recorder.writing_);
         std::construct_at(&recorder.mutex_);
         std::construct_at(&recorder.session_);
-        processWide<Diversions>().count -= recorder.recording_.exchange(false) ? 1 : 0;
+        recorder.setRecording(false);
     });
-    if (!pendingPath_.empty()) {
-        recording_ = true;
-        ++processWide<Diversions>().count;
-    }
+    setRecording(!pendingPath_.empty());
+}
+
+void Recorder::setRecording(bool on) noexcept {
+    recording_ = on;
+    auto& reasons = processWide<Diversions>().reasons;
+    on ? reasons |= Diversions::recording : reasons &= ~Diversions::recording;
 }
 
 Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) {
@@ -53,8 +56,7 @@ void Recorder::start(const std::string& path) {
     end();
     ++starts_;
     session_ = std::make_unique<Session>(path);
-    recording_ = true;
-    ++processWide<Diversions>().count;
+    setRecording(true);
 }
 
 void Recorder::stop() noexcept {
@@ -72,7 +74,7 @@ void Recorder::end() noexcept {
     }
     written_ = events_;
     session_.reset();
-    processWide<Diversions>().count -= recording_.exchange(false) ? 1 : 0;
+    setRecording(false);
 }
 
 // A call returns only once its event is in the file, but one thread's write serves all that wait.
@@ -129,8 +131,23 @@ std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::stri
     return entry->second;
 }
 
+// A new timeline may lie where one that is gone did. It takes such a number only when the reader allows no more.
 std::size_t Recorder::Session::numberOf(const Timeline& timeline) {
-    return streams.try_emplace(&timeline, streams.size()).first->second;
+    constexpr std::size_t mostStreams = 4096;
+    if (const auto known = numbers.find(&timeline);
+        known != numbers.end() && streams[known->second].lock().get() == &timeline) {
+        return known->second;
+    }
+    auto place = streams.size() < mostStreams ? streams.end()
+                                              : std::ranges::find_if(
+                                                    streams,
+                                                    [](const auto& stream) {
+                                                        const auto alive = stream.lock();
+                                                        return !alive || alive->closed();
+                                                    });
+    place = place != streams.end() ? place : streams.emplace(place);
+    *place = timeline.weak_from_this();
+    return numbers[&timeline] = static_cast<std::size_t>(place - streams.begin());
 }
 
 void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes,

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -37,12 +38,14 @@ private:
         std::string unwritten;
         std::size_t allocations = 0;
         std::unordered_map<const void*, std::size_t> live;
-        std::unordered_map<const Timeline*, std::size_t> streams;
+        std::vector<std::weak_ptr<const Timeline>> streams; ///< By number.
+        std::unordered_map<const Timeline*, std::size_t> numbers;
         Names pools;
         Names budgets;
     };
 
     template <class Write> void record(Write write) noexcept;
+    void setRecording(bool on) noexcept;
     void flush();
     void end() noexcept;
 

@@ -3,6 +3,7 @@
 #include <Mila/Compute/Pool/ExtentHeap.hpp>
 
 #include <algorithm>
+#include <cassert>
 #include <memory>
 #include <unordered_map>
 #include <utility>
@@ -69,17 +70,25 @@ public:
         stitch.piecesInUse = 0;
     }
 
-    void add(std::unique_ptr<Stitch> stitch) {
-        stitch->lastUse = ++clock_;
-        mappedPages_ += stitch->pages.size();
-        ++count_;
-        const auto empty = std::ranges::find(slots_, std::unique_ptr<Stitch>());
-        (empty != slots_.end() ? *empty : slots_.emplace_back()) = std::move(stitch);
+    /// Makes room for `add`.
+    void reserve() {
+        if (count_ == slots_.size()) {
+            slots_.emplace_back();
+        }
     }
 
-    /// Removes the idle stitch that was used longest ago, if the cache is full or `all` must go.
-    std::unique_ptr<Stitch> evict(bool all) {
-        if (!all && count_ < mostStitches && mappedPages_ < mostPages) {
+    void add(std::unique_ptr<Stitch> stitch) noexcept {
+        assert(count_ < slots_.size());
+        stitch->lastUse = ++clock_;
+        mappedPages_ += stitch->pages.size();
+        mappedBytes_ += stitch->mapping.size;
+        ++count_;
+        *std::ranges::find(slots_, std::unique_ptr<Stitch>()) = std::move(stitch);
+    }
+
+    /// Removes the idle stitch that was used longest ago, if the cache is full or maps more than `mostBytes`.
+    std::unique_ptr<Stitch> evict(std::size_t mostBytes) noexcept {
+        if (mappedBytes_ <= mostBytes && count_ < mostStitches && mappedPages_ < mostPages) {
             return nullptr;
         }
         std::unique_ptr<Stitch>* oldest = nullptr;
@@ -92,12 +101,13 @@ public:
             return nullptr;
         }
         mappedPages_ -= (*oldest)->pages.size();
+        mappedBytes_ -= (*oldest)->mapping.size;
         --count_;
         return std::move(*oldest);
     }
 
     /// Removes every stitch, used or not.
-    std::vector<std::unique_ptr<Stitch>> release() && {
+    std::vector<std::unique_ptr<Stitch>> release() && noexcept {
         std::erase(slots_, nullptr);
         return std::move(slots_);
     }
@@ -136,6 +146,7 @@ private:
     }
 
     Block* take(Stitch& stitch, std::size_t size) {
+        heap_->reserveRecords(2 * stitch.pieces.size());
         while (size > 0) {
             Stitch::Piece& piece = stitch.pieces[stitch.piecesInUse++];
             const std::size_t part = std::min(size, piece.size);
@@ -155,6 +166,7 @@ private:
     std::unordered_map<State, std::size_t> choices_; ///< To a slot, which may have been refilled since.
     std::size_t count_ = 0;
     std::size_t mappedPages_ = 0;
+    std::size_t mappedBytes_ = 0;
     std::uint64_t clock_ = 0;
 };
 

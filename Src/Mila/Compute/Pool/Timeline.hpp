@@ -1,5 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Abi.hpp>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -20,11 +22,13 @@ class Lane;
 class Timeline : public std::enable_shared_from_this<Timeline> {
 public:
     using Ticket = std::uint64_t;
+    static constexpr Ticket lastTicket = std::numeric_limits<Ticket>::max();
 
     enum class Progress : std::uint8_t {
         reached,
         pending,
-        blocked ///< Waiting cannot help: a capture is open, or a graph lives.
+        unfenced, ///< No fence can be recorded. Only `finish`, on the timeline of all work, can tell that it has ended.
+        blocked ///< Waiting cannot help: a graph lives.
     };
 
     Timeline() = default;
@@ -40,10 +44,19 @@ public:
     /// Asks whether the ticket's work has ended. Never waits for it.
     Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : query(ticket); }
 
+    /// Whether all work that it will ever have is known to have ended.
+    [[nodiscard]] bool ended() const noexcept { return reached(lastTicket); }
+
+    /// Waits for the work queued so far. Only a timeline of all work whose polls are `unfenced` needs it.
+    virtual void finish() {}
+
     /// Whether its work may run again at any time, as a graph's. Then no free block leaves its lane before it ends.
     [[nodiscard]] virtual bool replays() const noexcept { return false; }
 
-    /// Whether no more work can be queued.
+    /// For a graph: what holds the work that its stream had queued before the capture.
+    [[nodiscard]] virtual Timeline* continues() const noexcept { return nullptr; }
+
+    /// Whether no more calls are expected on it, so that its lanes may pass to others.
     [[nodiscard]] bool closed() const noexcept { return closed_.load(); }
 
     void close() noexcept {
@@ -53,6 +66,8 @@ public:
         }
     }
 
+    void reopen() noexcept { closed_.store(false); }
+
 protected:
     virtual Progress query(Ticket ticket) = 0;
 
@@ -60,7 +75,7 @@ protected:
     Ticket cut() noexcept { return next_.fetch_add(1); }
 
     /// Notes that all tickets up to this one are reached; by default, all that there will ever be.
-    void advance(Ticket ticket = std::numeric_limits<Ticket>::max()) noexcept {
+    void advance(Ticket ticket = lastTicket) noexcept {
         Ticket done = done_.load();
         while (done < ticket && !done_.compare_exchange_weak(done, ticket)) {
         }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
@@ -33,7 +34,7 @@ public:
 
     /// Throws `OutOfMemory`, with the budget's name, if the limit would be passed.
     [[nodiscard]] void* allocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        return charge(bytes, [&] { return resource_.allocate(bytes, alignment, stream); });
+        return open(bytes, alignment, stream, [&] { return resource_.allocate(bytes, alignment, stream); });
     }
 
     /// Frees a block, and refunds its bytes.
@@ -55,7 +56,7 @@ public:
     [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const
         requires requires(R& resource) { resource.canExtend(); }
     {
-        return charge(bytes, [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
+        return open(bytes, 1, stream, [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
     }
 
     void extend(void* pointer, std::size_t oldBytes, std::size_t bytes) const {
@@ -87,15 +88,41 @@ private:
             return shards[Detail::scatter(Detail::toAddress(pointer)) % shards.size()];
         }
 
+        void beforeFork() noexcept {
+            for (Shard& shard : shards) {
+                shard.mutex.lock();
+            }
+        }
+        void afterFork(bool /*inChild*/) noexcept {
+            for (Shard& shard : shards) {
+                shard.mutex.unlock();
+            }
+        }
+
         const std::string name;
         const std::size_t limit;
         std::atomic<std::size_t> peak{0};
         alignas(64) std::atomic<std::size_t> live{0};
         std::atomic<std::uint64_t> allocations{0};
         std::array<Shard, 128> shards;
+        Detail::ForkGuard forkGuard{*this};
     };
 
-    template <class Allocate> void* charge(std::size_t bytes, Allocate allocateIt) const {
+    /// Charges for a new block, and gives that back if it cannot be entered.
+    template <class Allocate>
+    void* open(std::size_t bytes, std::size_t alignment, const StreamRef& stream, Allocate allocateIt) const {
+        void* pointer = nullptr;
+        Detail::ScopeExit rollback([&] {
+            if (pointer != nullptr) {
+                resource_.deallocate(pointer, bytes, alignment, stream);
+            }
+        });
+        charge(bytes, [&] { return pointer = allocateIt(); });
+        rollback.cancel();
+        return pointer;
+    }
+
+    template <class Allocate> void charge(std::size_t bytes, Allocate allocateIt) const {
         Account& account = *account_;
         std::size_t live = account.live;
         do {
@@ -107,16 +134,17 @@ private:
         Detail::ScopeExit refund([&account, bytes] { account.live -= bytes; });
         const Detail::BudgetLabel label(name());
         void* pointer = allocateIt();
+        {
+            Shard& shard = account.shardOf(pointer);
+            const std::scoped_lock lock(shard.mutex);
+            const auto [block, fresh] = shard.blocks.try_emplace(pointer);
+            block->second += bytes;
+            account.allocations += fresh ? 1 : 0;
+        }
         refund.cancel();
         live = std::min<std::size_t>(live + bytes, account.live); // An out-of-memory handler may have freed some.
         for (std::size_t peak = account.peak; peak < live && !account.peak.compare_exchange_weak(peak, live);) {
         }
-        Shard& shard = account.shardOf(pointer);
-        const std::scoped_lock lock(shard.mutex);
-        const auto [block, fresh] = shard.blocks.try_emplace(pointer);
-        block->second += bytes;
-        account.allocations += fresh ? 1 : 0;
-        return pointer;
     }
 
     void* do_allocate(std::size_t bytes, std::size_t alignment) override { return allocateAsync(bytes, {}, alignment); }

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
@@ -32,6 +33,7 @@ public:
     }
 
     std::optional<std::size_t> freeBytes() override { return System::availableMemory(); }
+    std::optional<std::size_t> addressRoom() override { return System::addressRoom(); }
 };
 
 /// For checking: AddressSanitizer watches `operator new`.
@@ -61,14 +63,9 @@ struct CpuPool {
                           : std::make_unique<SystemPages>();
     }
 
-    CpuPool() {
-        listLeaksAtExit(pool);
-        const auto thaw = [] { std::exchange(processWide<CpuPool>().frozen, nullptr); };
-        System::onFork([] { processWide<CpuPool>().frozen = processWide<CpuPool>().pool.freeze(); }, thaw, thaw);
-    }
+    CpuPool() { listLeaksAtExit(pool); }
 
     Pool pool{poolSettings<CpuMemoryResource>("CPU memory"), source()};
-    std::shared_ptr<void> frozen; ///< Over a fork, so that the child finds no lock held.
 };
 
 // Before any thread can fork while another is half-way through making these.

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 
@@ -10,8 +11,11 @@ using namespace Detail;
 class VirtualPages final : public CudaSource {
 public:
     explicit VirtualPages(const CudaDeviceProps& props)
-        : CudaSource({Layout::stitchedRange, granularity(props), props.totalGlobalMem}), kind_(shareable(props)),
-          readers_{readWrite(props.ordinal)} {}
+        : CudaSource({.layout = Layout::stitchedRange,
+                      .granularity = granularity(props),
+                      .capacity = props.totalGlobalMem,
+                      .lostInFork = true}),
+          kind_(shareable(props)), readers_{readWrite(props.ordinal)} {}
 
     Address reserve(std::size_t bytes) override {
         CUdeviceptr address = 0;
@@ -33,8 +37,10 @@ public:
 
     void map(Address address, std::size_t bytes, Handle page) override {
         const std::scoped_lock lock(mutex_);
-        checkAllocation(call()->MemMap(address, bytes, 0, page, 0), "cuMemMap");
         mapped_[address] = bytes;
+        ScopeExit rollback([&] { mapped_.erase(address); });
+        checkAllocation(call()->MemMap(address, bytes, 0, page, 0), "cuMemMap");
+        rollback.cancel();
     }
 
     void enable(Address address, std::size_t bytes) override {
@@ -62,6 +68,7 @@ public:
             return;
         }
         const CUmemAccessDesc reader = readWrite(peer);
+        readers_.reserve(readers_.size() + 1);
         for (const auto& [address, bytes] : mapped_) {
             check(call()->MemSetAccess(address, bytes, &reader, 1), "cuMemSetAccess");
         }
@@ -99,9 +106,9 @@ private:
         return bytes;
     }
 
-    void releaseAlways(std::function<CUresult()> freeIt) noexcept {
+    template <class Release> void releaseAlways(const Release& freeIt) noexcept {
         countCalls();
-        dispose(std::move(freeIt));
+        dispose(freeIt);
     }
 
     CUmemAllocationProp kind_;

@@ -30,7 +30,7 @@ public:
 protected:
     // The kernel would end a process instead of refusing.
     static void checkAvailable(std::size_t bytes) {
-        if (bytes > System::availableMemory()) {
+        if (bytes > System::availableMemory().value_or(bytes)) {
             throw std::bad_alloc();
         }
     }
@@ -43,13 +43,10 @@ public:
         checkAvailable(bytes);
         auto* start = static_cast<std::byte*>(System::reserve(bytes));
         ScopeExit rollback([&] { System::unreserve(start, bytes); });
-        System::commit(start, bytes);
-        System::hideFromChildren(start, bytes);
+        System::commitShared(start, bytes);
         forEachChunk(bytes, System::hugePageBytes,
-                     [start](std::size_t offset, std::size_t count, std::size_t /*thread*/) {
-                         for (std::size_t at = 0; at < count; at += System::pageBytes) {
-                             start[offset + at] = {};
-                         }
+                     [start](std::size_t offset, std::size_t /*count*/, std::size_t /*thread*/) {
+                         System::populateShared(start + offset);
                      });
         checkAllocation(
             call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),

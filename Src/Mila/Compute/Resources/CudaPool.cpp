@@ -1,10 +1,13 @@
-#include <Mila/Compute/Cuda/AllWork.hpp>
-#include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Cuda/Captures.hpp>
+#include <Mila/Compute/Cuda/KnownStreams.hpp>
+#include <Mila/Compute/Cuda/ResolvedStream.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/CudaPool.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 
 #include <fmt/format.h>
+
+#include <cstdio>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -23,20 +26,68 @@ Pool::Settings onDevice(Pool::Settings settings, int device) {
     return settings;
 }
 
-Timeline& timelineOf(const StreamTimeline::Resolved& resolved) {
-    return resolved.timeline ? *resolved.timeline : AllWork::instance();
-}
-
-/// A call without a stream may concern any graph that its thread is capturing.
-std::vector<std::shared_ptr<Timeline>> graphsBeside(const StreamTimeline::Resolved& resolved) {
-    return resolved.timeline ? std::vector<std::shared_ptr<Timeline>>() : processWide<Captures>().begunByThisThread();
-}
-
-void* keepFor(const std::vector<std::shared_ptr<Timeline>>& graphs, Pool& pool, void* block) {
-    for (const auto& graph : graphs) {
-        pool.recordUse(block, *graph);
+/// What a call's stream means to one device's pool.
+struct Meaning {
+    Meaning(const StreamRef& stream, const Context& pool) : named(ResolvedStream::of(stream, pool)) {
+        ambiguous = stream.link() == nullptr && isDefaultStream(stream.get()) && currentDevice() != pool.device;
+        if (ambiguous && Context::current() != nullptr) {
+            ofCurrentDevice = ResolvedStream::of(stream, Context::of(stream.get()));
+        }
+        if (!named) {
+            graphs = processWide<Captures>().ofThisThread();
+        }
     }
-    return block;
+
+    template <class Action> void forEachStream(const Action& action) const {
+        for (const auto* stream : {&named, &ofCurrentDevice}) {
+            if (*stream) {
+                action(**stream);
+            }
+        }
+    }
+
+    /// Makes the block's free wait for all that the call may concern.
+    void markUsers(Pool& pool, const void* block) const {
+        forEachStream([&](const ResolvedStream& stream) { pool.recordUse(block, *stream.timeline); });
+        std::ranges::for_each(graphs, [&](const auto& graph) { pool.recordUse(block, *graph); });
+    }
+
+    /// Whether `named` says it all.
+    [[nodiscard]] bool plain() const noexcept { return named && !ambiguous; }
+
+    /// Ends a capture of this thread that no call has shown to the library, if there is one.
+    [[nodiscard]] bool failUnseenCapture() const noexcept { return !named && graphs.empty() && Captures::failOwn(); }
+
+    std::optional<ResolvedStream> named; ///< A default stream is that of the pool's device.
+    bool ambiguous = false; ///< It is a default stream, and another device is current. Both count.
+    std::optional<ResolvedStream> ofCurrentDevice;
+    std::vector<std::shared_ptr<Timeline>> graphs; ///< For a call without a stream: what its thread is capturing.
+};
+
+constexpr const char* unseenCapture =
+    "a call without a stream cannot tell which graph its thread is capturing, so that capture has failed: pass the stream";
+
+/// Notes the users of a block that is about to be freed. Empty if that could not be done.
+std::optional<Meaning> prepareFree(Pool& pool, const void* block, const StreamRef& stream,
+                                   const Context& context) noexcept {
+    for (int attempt = 0; attempt < 2; ++attempt) {
+        try {
+            Meaning meaning(stream, context);
+            if (!meaning.plain()) {
+                meaning.markUsers(pool, block);
+            }
+            if (meaning.failUnseenCapture()) {
+                std::fprintf(stderr, "MilaCompute: %s\n", unseenCapture);
+            }
+            return meaning;
+        } catch (const std::invalid_argument&) { // A wrong pointer, which the free reports.
+            return std::nullopt;
+        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the driver or the host may recover.
+        }
+    }
+    // All work is safe to wait for, but says nothing of a graph that is yet to be launched.
+    stream.usable() ? Captures::fail(queueOf(stream)) : static_cast<void>(Captures::failOwn());
+    return std::nullopt;
 }
 
 } // namespace
@@ -55,7 +106,7 @@ CudaPool& CudaPool::of(Kind kind, int device, Recipe (*recipe)(const CudaDeviceP
 }
 
 CudaPool::CudaPool(int device, Recipe recipe)
-    : device_(device), source_(recipe.source.get()),
+    : device_(device), source_(recipe.source.get()), context_(&source_->binding()),
       pool_(onDevice(std::move(recipe.settings), device), std::move(recipe.source)) {
     listLeaksAtExit(pool_);
     Context::onReset([this] { forgetDeadMemory(); });
@@ -72,8 +123,11 @@ const Context& CudaPool::enter() {
 }
 
 void CudaPool::forgetDeadMemory() {
-    const std::scoped_lock lock(bindingMutex_);
-    if (const Context* context = source_->context(); context != nullptr && !context->alive()) {
+    const auto dead = [this] { return source_->context() != nullptr && !source_->context()->alive(); };
+    if (const Context* context = source_->context(); forked() || context == nullptr || context->notReset()) {
+        return;
+    }
+    if (const std::scoped_lock lock(bindingMutex_); dead()) {
         pool_.abandon();
         source_->bind(nullptr);
     }
@@ -81,35 +135,56 @@ void CudaPool::forgetDeadMemory() {
 
 StreamTimeline* CudaPool::recentRaw(const StreamRef& stream) const noexcept {
     const Context* context = source_->context();
-    const bool raw = stream.get() != nullptr && stream.timeline() == nullptr;
-    return raw && context != nullptr && !pool_.diverted() ? StreamTimeline::recent(stream.get(), *context) : nullptr;
+    if (stream.get() == nullptr || stream.link() != nullptr || context == nullptr || pool_.diverted()) {
+        return nullptr;
+    }
+    return KnownStreams::recent(stream.eitherDefault() ? CU_STREAM_PER_THREAD : stream.get(), *context);
 }
 
 void* CudaPool::tryAllocateRaw(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
     StreamTimeline* raw = recentRaw(stream);
-    return raw != nullptr ? pool_.tryAllocate(bytes, alignment, *raw) : nullptr;
+    return raw != nullptr && !raw->owesFence() ? pool_.tryAllocate(bytes, alignment, *raw) : nullptr;
 }
 
 bool CudaPool::tryDeallocateRaw(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
     StreamTimeline* raw = recentRaw(stream);
-    return raw != nullptr && !raw->wantsFence() && pool_.tryDeallocate(pointer, bytes, *raw);
+    return raw != nullptr && !raw->wantsFences() && pool_.tryDeallocate(pointer, bytes, *raw);
+}
+
+template <class Take> void* CudaPool::allocateBy(const StreamRef& stream, const Take& take) {
+    const Meaning meaning(stream, enter());
+    const ScopeExit atEnd([&] { meaning.forEachStream([](const ResolvedStream& each) { each.afterCall(false); }); });
+    if (meaning.named && meaning.plain()) {
+        return take(*meaning.named->timeline, &*meaning.named);
+    }
+    if (meaning.failUnseenCapture()) {
+        throw std::logic_error(unseenCapture);
+    }
+    void* block = take(AllWork::instance(), meaning.named ? &*meaning.named : nullptr);
+    ScopeExit rollback([&] { pool_.deallocate(block, unknownSize, AllWork::instance()); });
+    meaning.markUsers(pool_, block);
+    rollback.cancel();
+    return block;
 }
 
 void* CudaPool::allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream) {
     if (void* pointer = tryAllocateRaw(bytes, alignment, stream)) {
         return pointer;
     }
-    const auto resolved = StreamTimeline::resolve(stream, enter());
-    const auto graphs = graphsBeside(resolved);
-    Timeline& timeline = timelineOf(resolved);
-    void* pointer = pool_.tryAllocate(bytes, alignment, timeline);
-    return keepFor(graphs, pool_, pointer != nullptr ? pointer : pool_.allocate(bytes, alignment, timeline));
+    return allocateBy(stream, [&](Timeline& timeline, const ResolvedStream* named) {
+        if (void* pointer = pool_.tryAllocate(bytes, alignment, timeline)) {
+            return pointer;
+        }
+        const StreamTimeline::Visit visit(named != nullptr ? named->rawTimeline() : nullptr);
+        return pool_.allocate(bytes, alignment, timeline, named == nullptr);
+    });
 }
 
 void* CudaPool::allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream) {
-    const auto resolved = StreamTimeline::resolve(stream, enter());
-    const auto graphs = graphsBeside(resolved);
-    return keepFor(graphs, pool_, pool_.allocateExtensible(bytes, capacity, timelineOf(resolved)));
+    return allocateBy(stream, [&](Timeline& timeline, const ResolvedStream* named) {
+        const StreamTimeline::Visit visit(named != nullptr ? named->rawTimeline() : nullptr);
+        return pool_.allocateExtensible(bytes, capacity, timeline, named == nullptr);
+    });
 }
 
 void CudaPool::extend(void* pointer, std::size_t bytes) {
@@ -122,42 +197,67 @@ void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& str
         return;
     }
     if (StreamTimeline* raw = recentRaw(stream); raw != nullptr && pool_.tryDeallocate(pointer, bytes, *raw)) {
-        return raw->fence(stream.get());
+        return raw->afterCall(true, true);
     }
-    StreamTimeline::Resolved resolved;
-    if (const Context* context = source_->context(); context != nullptr && context->alive()) {
-        try {
-            resolved = StreamTimeline::resolve(stream, *context);
-            keepFor(graphsBeside(resolved), pool_, pointer);
-        } catch (const std::exception&) { // A faulted device or a wrong pointer. All work is safe to wait for.
-            resolved = {};
-        }
-    }
-    if (Timeline& timeline = timelineOf(resolved); !pool_.tryDeallocate(pointer, bytes, timeline)) {
+    const Context* context = source_->context();
+    const auto meaning =
+        context != nullptr && context->alive() ? prepareFree(pool_, pointer, stream, *context) : std::nullopt;
+    Timeline& timeline = meaning && meaning->named ? *meaning->named->timeline : pool_.everything();
+    if (!pool_.tryDeallocate(pointer, bytes, timeline)) {
         pool_.deallocate(pointer, bytes, timeline);
     }
-    if (resolved.raw != nullptr) {
-        resolved.raw->fence(stream.get());
+    if (meaning && meaning->named) {
+        meaning->forEachStream([](const ResolvedStream& each) { each.afterCall(true); });
+    } else if (meaning) {
+        clearBacklog();
+    }
+}
+
+void CudaPool::deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept {
+    if (!forked()) {
+        pool_.deallocateOnOwnTimeline(pointer, bytes);
+    }
+}
+
+void CudaPool::clearBacklog() noexcept {
+    try {
+        pool_.clearBacklog();
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the next allocation meets it, and can say so.
+    }
+}
+
+void CudaPool::clearBacklogs() noexcept {
+    if (driverIsInUse()) {
+        for (const auto& kinds : processWide<CudaPools>().byDevice) {
+            for (CudaPool* pool : kinds) {
+                pool != nullptr ? pool->clearBacklog() : void();
+            }
+        }
     }
 }
 
 void CudaPool::recordUse(const void* pointer, const StreamRef& stream, bool order) {
-    StreamTimeline::Resolved resolved;
-    Timeline* timeline = stream.timeline();
-    if (timeline == nullptr || timeline->closed() || pool_.diverted()) {
-        resolved = StreamTimeline::resolve(stream, enter());
-        timeline = &timelineOf(resolved);
+    if (Timeline* timeline = direct(stream); timeline != nullptr && (!pool_.recordUse(pointer, *timeline) || !order)) {
+        return;
     }
-    const auto earlierWork = pool_.recordUse(pointer, *timeline);
-    if (order && earlierWork && stream.usable()) {
-        StreamTimeline::order(*earlierWork, stream.get(), enter());
+    const Meaning meaning(stream, enter());
+    if (!meaning.named) {
+        pool_.recordUse(pointer, pool_.everything());
+        return meaning.markUsers(pool_, pointer);
     }
+    meaning.forEachStream([&](const ResolvedStream& user) {
+        if (const auto earlierWork = pool_.recordUse(pointer, *user.timeline); earlierWork && order) {
+            user.follow(*earlierWork);
+        }
+        user.afterCall(false);
+    });
 }
 
 void CudaPool::trim() {
     driver();
     forgetDeadMemory();
     pool_.trim();
+    StreamTimeline::relax();
 }
 
 void CudaPool::allowPeer(int peer) {
@@ -169,6 +269,17 @@ void CudaPool::allowPeer(int peer) {
     if (peer != device_) {
         enter();
         source_->allowPeer(peer);
+    }
+}
+
+void CudaPool::allowPeersAsCudaMallocWould() {
+    constexpr int mostPeers = 8; // Of a device, without a switch between them.
+    forgetDeadMemory();
+    for (int peer = 0, allowed = 0; pool_.canExtend() && peer < driver().deviceCount && allowed < mostPeers; ++peer) {
+        if (peer != device_ && canAccessPeer(peer, device_)) {
+            source_->allowPeer(peer);
+            ++allowed;
+        }
     }
 }
 

@@ -33,6 +33,17 @@ public:
     void extend(void* pointer, std::size_t bytes);
     void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
 
+    /// Frees a block after the work on the stream that it was made on, and on those that were recorded.
+    void deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept;
+
+    /// The timeline of a `Stream`, if a call on it may take the fast path.
+    [[nodiscard, gnu::always_inline]] Timeline* direct(const StreamRef& stream) const noexcept {
+        StreamLink* link = stream.link();
+        return link != nullptr && !pool_.diverted() && link->direct(context_->load(std::memory_order_acquire))
+                   ? &link->timeline()
+                   : nullptr;
+    }
+
     /// The fast paths for a raw handle. They fail where a lock of the driver's would be needed.
     void* tryAllocateRaw(std::size_t bytes, std::size_t alignment, const StreamRef& stream);
     bool tryDeallocateRaw(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
@@ -43,16 +54,27 @@ public:
     void trim();
     void allowPeer(int peer);
 
+    /// For code that turns peer access on with CUDA's own call, which does not reach virtual memory.
+    void allowPeersAsCudaMallocWould();
+
+    /// Empties the pool if its device has been reset.
+    void forgetDeadMemory();
+
+    /// For a call that may wait as `cudaFree` does: `Pool::clearBacklog` on every pool.
+    static void clearBacklogs() noexcept;
+
     [[nodiscard]] Pool& pool() noexcept { return pool_; }
     [[nodiscard]] int device() const noexcept { return device_; }
 
 private:
     const Context& enter();
-    void forgetDeadMemory();
+    template <class Take> void* allocateBy(const StreamRef& stream, const Take& take);
+    void clearBacklog() noexcept;
     [[nodiscard]] StreamTimeline* recentRaw(const StreamRef& stream) const noexcept;
 
     int device_;
     CudaSource* source_;
+    const std::atomic<const Context*>* context_; ///< The source's.
     Pool pool_;
     std::mutex bindingMutex_;
 };

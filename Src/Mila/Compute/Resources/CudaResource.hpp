@@ -10,33 +10,44 @@ namespace Mila::Dnn::Compute {
 /// What the CUDA resources share. Calls leave CUDA's current device and last error as they are.
 class CudaResource : public PooledResource {
 public:
-    /// A block for work on `stream`. With a `Stream`, a warm call makes no CUDA call.
+    /// A block for work on `stream`. While the card has room, a call for device memory waits for no work.
     [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream,
                                                           std::size_t alignment = 1) const {
-        void* pointer =
-            stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline()) : nullptr;
+        Timeline* timeline = cuda_->direct(stream);
+        void* pointer = timeline != nullptr ? pool().tryAllocate(bytes, alignment, *timeline) : nullptr;
         return pointer != nullptr ? pointer : cuda_->allocate(bytes, alignment, stream);
     }
 
-    /// Frees a block after the work that is queued on `stream` and on the block's own. It never waits.
+    /// Frees a block after the work that is queued on `stream` and on the block's own. It waits for neither.
     [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
                                                 std::size_t /*alignment*/ = 1) const noexcept {
-        if (stream.timeline() == nullptr || !pool().tryDeallocate(pointer, bytes, *stream.timeline())) [[unlikely]] {
+        if (Timeline* timeline = cuda_->direct(stream);
+            timeline == nullptr || !pool().tryDeallocate(pointer, bytes, *timeline)) [[unlikely]] {
             cuda_->deallocate(pointer, bytes, stream);
+        }
+    }
+
+    /// Frees a block as PyTorch and CuPy do: after the work on the stream that it was made on, and on those that were
+    /// recorded. No handle is used, so that stream may be gone. `likely` only makes a right guess faster.
+    void deallocateOnOwnStream(void* pointer, std::size_t bytes, const StreamRef& likely = {}) const noexcept {
+        if (likely.timeline() == nullptr || !pool().tryDeallocate(pointer, bytes, *likely.timeline())) {
+            cuda_->deallocateOnOwnStream(pointer, bytes);
         }
     }
 
     /// As `allocateAsync`, but null where that might wait for the device or the driver. It is for callers that hold
     /// a lock which the device's callbacks need, such as Python's.
     [[nodiscard]] void* tryAllocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        return stream.timeline() != nullptr ? pool().tryAllocate(bytes, alignment, *stream.timeline())
-                                            : cuda_->tryAllocateRaw(bytes, alignment, stream);
+        Timeline* timeline = cuda_->direct(stream);
+        return timeline != nullptr ? pool().tryAllocate(bytes, alignment, *timeline)
+                                   : cuda_->tryAllocateRaw(bytes, alignment, stream);
     }
 
     /// The same for `deallocateAsync`. After false, the block is still live.
     [[nodiscard]] bool tryDeallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream) const noexcept {
-        return stream.timeline() != nullptr ? pool().tryDeallocate(pointer, bytes, *stream.timeline())
-                                            : cuda_->tryDeallocateRaw(pointer, bytes, stream);
+        Timeline* timeline = cuda_->direct(stream);
+        return timeline != nullptr ? pool().tryDeallocate(pointer, bytes, *timeline)
+                                   : cuda_->tryDeallocateRaw(pointer, bytes, stream);
     }
 
     /// As `cudaMalloc`: the block is good on any stream at once.
@@ -44,7 +55,8 @@ public:
         return cuda_->allocate(bytes, alignment, {});
     }
 
-    /// As `cudaFree`, without the wait: the block is not reused before the work now queued on any stream has ended.
+    /// As `cudaFree`: the block is not reused before the work now queued on any stream has ended. It seldom waits for
+    /// that.
     void deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/ = 1) const noexcept {
         cuda_->deallocate(pointer, bytes, {});
     }
@@ -58,9 +70,11 @@ public:
 
     /// How the library's own calls mark the blocks that they use.
     [[nodiscard]] UseRecorder useRecorder() const noexcept {
-        return {cuda_, [](void* cuda, const void* block, const StreamRef& stream) {
+        return {cuda_,
+                [](void* cuda, const void* block, const StreamRef& stream) {
                     static_cast<Detail::CudaPool*>(cuda)->recordUse(block, stream, true);
-                }};
+                },
+                device()};
     }
 
     /// A block that `extend` can lengthen in place, up to `capacity`.
@@ -70,11 +84,20 @@ public:
     }
     void extend(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
 
+    /// The pool's figures.
+    [[nodiscard]] MemoryStatistics statistics() const {
+        cuda_->forgetDeadMemory();
+        return PooledResource::statistics();
+    }
+
     /// Waits for the work on freed blocks, and gives all unused memory back.
     void trim() const { cuda_->trim(); }
 
     /// Lets kernels on device `peer` reach all of this pool's memory, now and later.
     void enablePeerAccess(int peer) const { cuda_->allowPeer(peer); }
+
+    /// The same for every device that can, where `cudaDeviceEnablePeerAccess` alone would not do.
+    void enablePeerAccess() const { cuda_->allowPeersAsCudaMallocWould(); }
 
     /// The ordinal of the device whose pool this is.
     [[nodiscard]] int device() const noexcept { return cuda_->device(); }

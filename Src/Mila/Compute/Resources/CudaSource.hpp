@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/SpareEvents.hpp>
+#include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
 
@@ -14,6 +15,7 @@ public:
 
     /// Null while the source has no memory.
     [[nodiscard]] const Context* context() const noexcept { return context_.load(std::memory_order_acquire); }
+    [[nodiscard]] const std::atomic<const Context*>& binding() const noexcept { return context_; }
     void bind(const Context* context) noexcept { context_ = context; }
 
     /// Lets kernels on another device reach the memory, where they cannot already.
@@ -31,10 +33,17 @@ public:
         return known ? std::optional(free) : std::nullopt;
     }
 
+    /// CUDA's addresses are the process's.
+    std::optional<std::size_t> addressRoom() override { return System::addressRoom(); }
+
 protected:
     /// The shape of a source whose `reserve` allocates.
     static Shape allocating(std::size_t capacity) {
-        return checking() ? Shape{Layout::exact, 1, capacity} : Shape{Layout::segments, 2 * mebibyte, capacity};
+        return {.layout = checking() ? Layout::exact : Layout::segments,
+                .granularity = checking() ? 1 : 2 * mebibyte,
+                .capacity = capacity,
+                .releaseWaits = true,
+                .lostInFork = true};
     }
 
     /// Counts a call, and makes the context current for it.
@@ -44,9 +53,9 @@ protected:
     }
 
     /// Counts a call that frees something which dies with the context.
-    void release(std::function<CUresult()> freeIt) noexcept {
+    template <class Release> void release(const Release& freeIt) noexcept {
         countCalls();
-        context()->dispose(std::move(freeIt));
+        context()->dispose(freeIt);
     }
 
 private:

@@ -19,7 +19,7 @@ template <> struct MemoryResourceTraits<DryRunMemoryResource> : DefaultMemoryRes
 class DryRunMemoryResource final : public HostResource {
 public:
     DryRunMemoryResource()
-        : DryRunMemoryResource(std::make_shared<Pool>(poolSettings<DryRunMemoryResource>("dry-run memory"),
+        : DryRunMemoryResource(std::make_shared<Pool>(Pool::Settings{"dry-run memory", Detail::cudaAlignment},
                                                       std::make_unique<DryRunSource>())) {}
 
     static void copyFromHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}

@@ -7,11 +7,20 @@
 
 namespace Mila::Dnn::Compute {
 
+namespace Detail {
+
+/// Of the blocks of `cudaMalloc`. Textures need it, though the traits promise less.
+inline constexpr std::size_t cudaAlignment = 512;
+
+} // namespace Detail
+
 /// The settings that `R`'s traits ask of its pool.
 template <class R> Pool::Settings poolSettings(std::string name) {
     using Traits = Detail::CheckedTraits<R>;
     const bool hostMayWrite = Traits::host_accessible && Traits::requires_host_synchronization;
-    return {std::move(name), Traits::preferred_alignment, hostMayWrite ? Reuse::afterCompletion : Reuse::inOrder};
+    const std::size_t alignment =
+        std::max<std::size_t>(Traits::preferred_alignment, Traits::is_cuda_resource ? Detail::cudaAlignment : 1);
+    return {std::move(name), alignment, hostMayWrite ? Reuse::afterCompletion : Reuse::inOrder};
 }
 
 /// A cheap handle on a pool. Copies share it, and blocks outlive the handle that made them.

@@ -4,6 +4,7 @@
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 #include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
 
+#include <mutex>
 #include <type_traits>
 
 namespace Mila::Dnn::Compute {
@@ -127,8 +128,12 @@ private:
         if constexpr (IsResourceHandle<R>) {
             return R();
         } else {
-            static R* const shared = new R();
-            return *shared;
+            static constinit std::atomic<R*> shared{nullptr};
+            if (shared.load(std::memory_order_acquire) == nullptr) {
+                static constinit std::once_flag made; // Unlike a static's guard, a fork does not leave it locked.
+                std::call_once(made, [] { shared = new R(); });
+            }
+            return *shared.load(std::memory_order_acquire);
         }
     }
 

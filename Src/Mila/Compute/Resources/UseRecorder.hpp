@@ -9,6 +9,7 @@ namespace Mila::Dnn::Compute {
 struct UseRecorder {
     void* resource = nullptr;
     void (*record)(void* resource, const void* block, const StreamRef& stream) = nullptr;
+    int device = -1; ///< The resource's, where it is known.
 
     void operator()(const void* block, const StreamRef& stream) const {
         if (record != nullptr && block != nullptr) {

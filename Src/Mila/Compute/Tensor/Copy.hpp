@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Tensor/TensorBuffer.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
@@ -26,6 +27,9 @@ template <class From, class To>
 void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
     constexpr Place source = placeOf<From>();
     constexpr Place target = placeOf<To>();
+    if constexpr (std::min(source, target) == Place::pageable && !onCuda<From> && !onCuda<To>) {
+        awaitIfPinned({source == Place::pageable ? from : to, target == Place::pageable ? to : from}, stream);
+    }
     if constexpr (source == Place::pageable && target == Place::pageable) {
         copyOnHost(from, to, plan);
     } else if constexpr (source != Place::foreign && target != Place::foreign) {
@@ -122,6 +126,7 @@ struct Fill {
         if constexpr (onCuda<R>) {
             fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
         } else if constexpr (IsHostMemoryResource<R>) {
+            awaitIfPinned({out}, stream);
             fillOnHost(out, plan, sizeof(T), [&value](std::byte* start, const CopyPlan& part) {
                 const std::size_t count = part.runBytes / sizeof(T);
                 CopyPlan::forEachOffset(part.axes, [start, count, value](std::size_t /*in*/, std::size_t at) {

@@ -1,4 +1,4 @@
-#include <Mila/Compute/Cuda/AllWork.hpp>
+#include <Mila/Compute/Cuda/KnownStreams.hpp>
 #include <Mila/Compute/Pool/Patience.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 
@@ -88,23 +88,52 @@ store:
 )";
 
 /// The kernel of each context; null where the driver cannot compile it.
+///
+/// Loading waits for every running kernel, and one of those may be waiting for this thread. So a call on a stream loads
+/// it only while the streams that the library knows are idle. A program that has CUDA load its own kernels at the start
+/// counts on more: there it is loaded with the context, or else only once doing without has become very slow.
 class CopyKernels {
 public:
     static constexpr const char* processName = "CopyKernels";
 
-    CUfunction in(const Context& context, CUstream stream) {
+    /// `callsWithout` is how many driver calls the work would take otherwise.
+    CUfunction in(const Context& context, const CudaQueue& queue, std::size_t callsWithout) {
+        constexpr std::size_t mostCallsWithout = 1 << 16;
         if (const std::scoped_lock lock(mutex_); loaded_.contains(&context)) {
             return loaded_[&context];
         }
         const std::unique_lock alone(loading_, std::try_to_lock);
-        if (!alone || capturing(stream) || !fallsIdle()) {
+        if (!alone || capturing(queue.get())) {
             return nullptr;
         }
+        callsWithout_ += callsWithout;
+        const bool due = !loadsEagerly() || callsWithout_ > mostCallsWithout;
+        return queue.blocking() || (due && fallsIdle(context, queue.get())) ? load(context) : nullptr;
+    }
+
+    static void onCreation(const Context& context) noexcept {
+        try {
+            if (loadsEagerly()) {
+                processWide<CopyKernels>().load(context);
+            }
+        } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): it is tried again when it is needed.
+        }
+    }
+
+private:
+    static bool loadsEagerly() {
+        CUmoduleLoadingMode mode = CU_MODULE_LAZY_LOADING;
+        driver().ModuleGetLoadingMode(&mode);
+        return mode == CU_MODULE_EAGER_LOADING;
+    }
+
+    CUfunction load(const Context& context) {
+        const ContextScope scope(context);
         CUmodule module = nullptr; // The context owns it.
         CUfunction function = nullptr;
-        CUresult result = driver().ModuleLoadData(&module, kernelText);
+        CUresult result = scope->ModuleLoadData(&module, kernelText);
         if (result == CUDA_SUCCESS) {
-            result = driver().ModuleGetFunction(&function, module, "milaCopy");
+            result = scope->ModuleGetFunction(&function, module, "milaCopy");
         }
         if (const std::scoped_lock lock(mutex_); result != CUDA_ERROR_OUT_OF_MEMORY) { // Which may pass.
             loaded_[&context] = function;
@@ -112,24 +141,20 @@ public:
         return function;
     }
 
-private:
-    // Loading may wait for every running kernel, and one of those may be waiting for this thread. So this waits
-    // first, and gives up. It tries longer each time, until it takes the device for one that is never idle.
-    bool fallsIdle() {
-        constexpr std::array<Clock::duration, 4> limits{20ms, 80ms, 320ms, 200us};
-        AllWork& all = AllWork::instance();
-        const auto until = Clock::now() + limits[waits_];
-        const bool idle = patience_.passes({all.shared_from_this(), all.now()}, limits[waits_]);
-        waits_ = idle ? 0 : std::min(waits_ + (Clock::now() >= until ? 1 : 0), limits.size() - 1);
-        return idle;
+    bool fallsIdle(const Context& context, CUstream stream) {
+        const auto own = processWide<KnownStreams>().find(stream);
+        const StreamTimeline::Visit visit(own.get());
+        return patience_.await(processWide<KnownStreams>().fences(context), 200us);
     }
 
     std::mutex loading_; ///< Guards the next two.
     Patience patience_;
-    std::size_t waits_ = 0;
+    std::size_t callsWithout_ = 0;
     std::mutex mutex_;
     std::map<const Context*, CUfunction> loaded_;
 };
+
+[[gnu::constructor]] void loadWithEachContext() { Context::onCreation(CopyKernels::onCreation); }
 
 bool inReach(const Context& context, Bytes memory) {
     if (memory.place == Place::device) {
@@ -227,7 +252,8 @@ bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, c
     if (blocks > mostBlocks || context == nullptr || !inReach(*context, to) || (copies && !inReach(*context, from))) {
         return false;
     }
-    CUfunction kernel = processWide<CopyKernels>().in(*context, queue.get());
+    const std::size_t rows = plan.axes.empty() ? 1 : std::ranges::max(plan.axes, {}, &CopyPlan::Axis::count).count;
+    CUfunction kernel = processWide<CopyKernels>().in(*context, queue, plan.bytes() / plan.runBytes / rows);
     if (void* argument = &work; kernel != nullptr) {
         check(queue->LaunchKernel(kernel, static_cast<unsigned>(blocks), 1, 1, threads, 1, 1, 0, queue.get(), &argument,
                                   nullptr),

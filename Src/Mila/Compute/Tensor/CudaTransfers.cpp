@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
@@ -178,6 +179,14 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         return;
     }
     queue.refuseCapture();
+    // Memory that was given as pageable may be pinned. Then the driver reads it later, and queued work may write it.
+    Bytes& host = from.place == Place::pageable ? from : to;
+    const auto pinned = known.place != Place::pinned ? CudaMemory::at(host.start) : std::nullopt;
+    host.pageLocked = host.pageLocked || pinned;
+    if (pinned && !plan.axes.empty()) {
+        queue.wait();
+    }
+    const bool inOneRange = !pinned || toAddress(host.start) + plan.runBytes <= pinned->end; // As the driver needs.
     if (known.place == Place::pinned) {
         queue.wait();
         copyOnHost(from.start, to.start, plan);
@@ -189,9 +198,9 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
             }
         });
         queue.finish();
-    } else if (plan.runBytes < leastStagedBytes) {
+    } else if (plan.runBytes < leastStagedBytes && inOneRange) {
         copyByDriver(queue, from, to, plan);
-        stagedByDriver(from.place == Place::pageable ? from : to, known) ? queue.finish() : queue.wait();
+        stagedByDriver(host, known) ? queue.finish() : queue.wait();
     } else if (queue.wait(); to.place == Place::pageable) {
         stageToHost(from.start, to.start, plan.runBytes);
     } else {

@@ -7,12 +7,6 @@
 
 #include <algorithm>
 
-#ifdef __CUDACC__
-#define MILA_COMPUTE_ANYWHERE __host__ __device__
-#else
-#define MILA_COMPUTE_ANYWHERE
-#endif
-
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
@@ -46,7 +40,12 @@ struct ViewOwner {
     UseRecorder recorder;
     const void* block = nullptr;
 
-    void use(const StreamRef& stream) const { recorder(block, stream); }
+    /// A call without a stream has ended on return, and leaves nothing to mark.
+    void use(const StreamRef& stream) const {
+        if (stream.usable()) {
+            recorder(block, stream);
+        }
+    }
 };
 
 /// Elements in `R`'s kind of memory, with a shape and strides. It owns nothing, and goes into kernels by value.
@@ -225,5 +224,3 @@ template <class T>
 concept IsTensor = requires(T& tensor) { tensor.view().owner(); };
 
 } // namespace Mila::Dnn::Compute
-
-#undef MILA_COMPUTE_ANYWHERE

@@ -40,13 +40,21 @@ public:
         Bias* bias_;
     };
 
+    /// For holding it over a fork.
+    void lock() noexcept {
+        mutex_.lock();
+        withdrawBias();
+    }
+
+    void unlock() noexcept { mutex_.unlock(); }
+
     /// Tells the running threads apart.
     static const void* thisThread() noexcept { return __builtin_thread_pointer(); }
 
 private:
     static constexpr unsigned streakForBias = 512;
 
-    [[gnu::always_inline]] Bias* enter() {
+    [[gnu::always_inline]] Bias* enter() noexcept {
         Bias* bias = bias_.load(std::memory_order_acquire);
         if (bias->thread == thisThread()) [[likely]] {
             bias->inside.store(true, std::memory_order_relaxed);
@@ -60,8 +68,7 @@ private:
         return nullptr;
     }
 
-    [[gnu::noinline]] void enterByMutex() {
-        mutex_.lock();
+    void withdrawBias() noexcept {
         if (const Bias* bias = bias_.load(std::memory_order_relaxed); bias != &nobody_) {
             bias_.store(&nobody_);
             System::fenceAllThreads();
@@ -69,6 +76,10 @@ private:
                 std::this_thread::yield();
             }
         }
+    }
+
+    [[gnu::noinline]] void enterByMutex() noexcept {
+        lock();
         streak_ = lastThread_ == thisThread() ? streak_ + 1 : 0;
         lastThread_ = thisThread();
         if (streak_ >= streakForBias && System::canFenceAllThreads()) {
@@ -77,14 +88,18 @@ private:
     }
 
     // A flag for each thread: one that lost its bias may still raise and lower its flag once.
-    Bias& ownBias() {
+    Bias& ownBias() noexcept {
         for (Bias& bias : biases_) {
             if (bias.thread == thisThread()) {
                 return bias;
             }
         }
-        biases_.emplace_front().thread = thisThread();
-        return biases_.front();
+        try {
+            biases_.emplace_front().thread = thisThread();
+            return biases_.front();
+        } catch (const std::bad_alloc&) {
+            return nobody_;
+        }
     }
 
     std::atomic<Bias*> bias_{&nobody_};

@@ -1,0 +1,22 @@
+// Every header starts from this one.
+//
+// The library's objects hold the standard library's, whose layout differs between ABIs. Under any but the usual one,
+// the library's symbols get other names, so that the loader never joins copies that disagree.
+#pragma once
+
+#include <cstddef>
+
+#if !defined(__GLIBCXX__)
+#define MILA_COMPUTE_ABI OtherStandardLibrary
+#elif defined(_GLIBCXX_DEBUG) && _GLIBCXX_USE_CXX11_ABI
+#define MILA_COMPUTE_ABI DebugContainers
+#elif defined(_GLIBCXX_DEBUG)
+#define MILA_COMPUTE_ABI DebugContainersOldAbi
+#elif !_GLIBCXX_USE_CXX11_ABI
+#define MILA_COMPUTE_ABI OldAbi
+#endif
+
+#ifdef MILA_COMPUTE_ABI
+// `namespace Mila::Dnn::Compute` reopens this one from now on.
+namespace Mila::Dnn::inline MILA_COMPUTE_ABI::Compute {}
+#endif

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <Mila/Compute/Platform/Abi.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// While it lives, `fork` on any thread calls its owner: before, to take its locks, and after, to release them.
+/// So a child finds no lock held and no record half-written. Declare it last, after all that those calls use.
+///
+/// Newer owners are locked first, since they may call older ones under their locks.
+class ForkGuard {
+public:
+    /// The owner has `beforeFork()` and `afterFork(bool inChild)`, which do not throw or allocate.
+    template <class Owner>
+    explicit ForkGuard(Owner& owner)
+        : owner_(&owner), before_([](void* self) { static_cast<Owner*>(self)->beforeFork(); }),
+          after_([](void* self, bool inChild) { static_cast<Owner*>(self)->afterFork(inChild); }) {
+        enlist();
+    }
+
+    ForkGuard(const ForkGuard&) = delete;
+    ForkGuard& operator=(const ForkGuard&) = delete;
+    ~ForkGuard();
+
+private:
+    struct List;
+
+    void enlist();
+
+    void* owner_;
+    void (*before_)(void*);
+    void (*after_)(void*, bool);
+    ForkGuard* older_ = nullptr;
+    ForkGuard* newer_ = nullptr;
+};
+
+} // namespace Mila::Dnn::Compute::Detail
