@@ -23,7 +23,7 @@ target_compile_definitions(MilaComputeCore PRIVATE MILA_COMPUTE_RELEASE="${relea
 target_compile_options(MilaComputeCore PRIVATE -fno-semantic-interposition)
 target_include_directories(MilaComputeCore PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(MilaComputeCore PUBLIC Threads::Threads
+target_link_libraries(MilaComputeCore PUBLIC Threads::Threads ${CMAKE_DL_LIBS}
                       PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # The pools hold pointers to the code of the object that made them, so none may be unloaded.
 target_link_options(MilaComputeCore INTERFACE "$<HOST_LINK:LINKER:-znodelete>")

@@ -52,7 +52,7 @@ set_target_properties(plugin-other-abi PROPERTIES PREFIX "" UNITY_BUILD ON UNITY
 target_compile_options(plugin-other-abi PRIVATE -O0)
 target_compile_definitions(plugin-other-abi PRIVATE _GLIBCXX_USE_CXX11_ABI=0 $<TARGET_PROPERTY:MilaComputeCore,COMPILE_DEFINITIONS>)
 target_include_directories(plugin-other-abi PRIVATE ${PROJECT_SOURCE_DIR}/Src)
-target_link_libraries(plugin-other-abi PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)
+target_link_libraries(plugin-other-abi PRIVATE ${CMAKE_DL_LIBS} fmt::fmt-header-only nlohmann_json::nlohmann_json)
 add_dependencies(tests-host plugin-other-abi)
 
 if(MilaCompute_HAS_CUDA)

@@ -78,7 +78,8 @@ enum Hook : std::uint8_t {
     nothing,
     currentLimit,
     collect,
-    refuse
+    refuse,
+    runtimeError
 };
 
 struct Hooks {
@@ -173,6 +174,11 @@ PyObject* allocate(PyObject* hooks, PyObject* size) noexcept {
     try {
         return allocateFor({hooks}, owned(PyNumber_Index(size))).release();
     } catch (const Raised&) {
+        return nullptr;
+    } catch (const CudaError& error) {
+        const Object code(PyLong_FromLong(error.code()));
+        error.code() != 0 && code ? PyErr_SetObject(Hooks{hooks}[runtimeError], code.get())
+                                  : PyErr_SetString(PyExc_RuntimeError, error.what());
         return nullptr;
     } catch (const std::exception& error) {
         return PyErr_Format(PyExc_RuntimeError, "%s", error.what());

@@ -281,6 +281,12 @@ private:
                          error.figures().freeBytes.value_or(0));
             }
             C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. MilaCompute is ", error.what()));
+        } catch (const CudaError& error) {
+            if (error.code() == 0) {
+                throw;
+            }
+            throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, error.code(),
+                                        c10::str("CUDA error: ", error.what()));
         }
     }
 

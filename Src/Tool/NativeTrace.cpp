@@ -35,6 +35,9 @@ void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
         const std::size_t budget = recorded ? lines.number(fields[4], "a budget", builder.trace.budgets.size() - 1) : 0;
         builder.allocate(bytes, stream(), memory, budget);
     } else if (is("f", 2, 3)) {
+        if (recorded && lines.unterminated() && !builder.hasStream(stream())) {
+            lines.fail("its stream may be cut");
+        }
         builder.free(lines.number(fields[1], "a block", anyNumber), stream());
     } else if (recorded && fields.size() > 1 && (sameWord(fields[0], "m") || sameWord(fields[0], "b"))) {
         readName(lines, fields[1], sameWord(fields[0], "m") ? builder.memories : builder.trace.budgets);

@@ -4,12 +4,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
 namespace Mila::Tool {
 namespace {
+
+constexpr std::string_view startsAsComment = "this is a row, but starts as a comment does: remove it, or the #";
 
 std::size_t columnOf(const std::vector<std::string_view>& header, std::string_view name) {
     return static_cast<std::size_t>(std::ranges::find_if(header, [name](auto field) { return sameWord(field, name); }) -
@@ -45,7 +48,7 @@ public:
         const auto& row = split();
         if (lines_->comment()) {
             if (hasAction(row)) {
-                lines_->fail("this is a row, but starts as a comment does: remove it, or the #");
+                lines_->fail(startsAsComment);
             }
         } else if (columnOf(row, "action") < row.size()) { // Logs that were joined repeat the header.
             readHeader();
@@ -81,23 +84,16 @@ private:
         freed_.clear();
     }
 
-    /// RMM ends each row, but an editor may drop the last ending. The stream must then be a known one, or as long as
-    /// those.
+    /// RMM ends each row, but an editor may drop the last ending. The row is then whole if what it ends with cannot be
+    /// cut.
     [[nodiscard]] bool whole(const std::vector<std::string_view>& row) const {
-        constexpr std::size_t defaultLength = 3; // "0x2"
-        constexpr std::size_t fullLength = 14; // Of an address in a usual heap.
-        if (row.size() < needed_ || row[needed_ - 1].empty()) {
-            return false;
+        constexpr std::size_t longestHandle = 14; // "0x" and 48 bits.
+        if (row.size() != needed_) {
+            return row.size() > needed_;
         }
-        const std::string_view stream = row[stream_];
-        std::size_t shortest = fullLength;
-        for (const std::string_view known : spellings_) {
-            shortest = known.size() > defaultLength ? std::min(shortest, known.size()) : shortest;
-        }
-        const bool begun =
-            std::ranges::any_of(spellings_, [&](std::string_view known) { return known.starts_with(stream); });
-        return stream_ + 1 != row.size() || spellings_.contains(stream) || (!begun && stream.size() >= shortest) ||
-               (spellings_.empty() && stream == "0");
+        const std::string_view last = row.back();
+        return stream_ + 1 == needed_ &&
+               (spellings_.contains(last) || last.size() >= longestHandle || (spellings_.empty() && last == "0"));
     }
 
     /// The legacy stream has two handles, and the per-thread stream's is another stream in each thread.
@@ -164,13 +160,18 @@ private:
 
 bool readRmmLog(Lines& lines, TraceBuilder& builder) {
     constexpr int titleLines = 10;
-    for (int line = 0; line <= titleLines && lines.next(); ++line) {
+    std::optional<Lines> commentedRow;
+    for (int line = 0; line <= titleLines && lines.nextOrComment(); line += lines.comment() ? 0 : 1) {
         for (const char separator : {',', ';', '\t', '|'}) {
             const auto& fields = lines.split({&separator, 1});
-            if (hasAction(fields)) {
+            if (lines.comment()) {
+                commentedRow = hasAction(fields) ? lines : commentedRow;
+            } else if (hasAction(fields)) {
                 lines.fail("an RMM log's header must come before its rows");
-            }
-            if (fields.size() > 1 && columnOf(fields, "action") < fields.size()) {
+            } else if (fields.size() > 1 && columnOf(fields, "action") < fields.size()) {
+                if (commentedRow) {
+                    commentedRow->fail(startsAsComment);
+                }
                 for (RmmReader reader(lines, separator, builder); lines.nextOrComment();) {
                     reader.readLine();
                 }

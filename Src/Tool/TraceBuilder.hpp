@@ -20,6 +20,8 @@ public:
     /// Frees a block that was made before the recording, and so was live from its start.
     void freeEarlier(std::uint64_t bytes, std::string_view stream);
 
+    [[nodiscard]] bool hasStream(std::string_view stream) const { return streams_.contains(stream); }
+
     Trace finish(std::string_view memory) &&;
 
     Trace trace;

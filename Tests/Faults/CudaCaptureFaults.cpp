@@ -113,6 +113,71 @@ TEST_F(CaptureFaults, TheMemoryOfDeadGraphsIsUsedAgainWithoutATrim) {
     EXPECT_LE(Device().statistics().peakHeldBytes, 10 * bytes);
 }
 
+TEST_F(CaptureFaults, SoIsABlockFromBeforeThatWasFreedInTheirCapture) {
+    const RawStream raw;
+    for (int round = 0; round < 30; ++round, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+        void* block = Device().allocateAsync(bytes, raw);
+        capture(raw.get(), [&] { Device().deallocateAsync(block, bytes, raw); });
+    }
+    EXPECT_LE(Device().statistics().peakHeldBytes, 10 * bytes);
+}
+
+TEST_F(CaptureFaults, AGraphKeepsNothingOfAStreamThatIsGone) {
+    static_cast<void>(Bytes(50 * bytes, {}, Stream()));
+    const RawStream raw;
+    const Graph graph(raw.get(), [&] { useBlock(Device(), raw, raw.get()); });
+    Device().trim();
+    EXPECT_LE(Device().statistics().heldBytes, 8 * bytes);
+}
+
+TEST_F(CaptureFaults, ALibraryThatAdoptsItsCallersStreamInEachCallReusesItsTemporaries) {
+    const RawStream raw;
+    const Graph graph(raw.get(), [&] {
+        for (int call = 0; call < 10; ++call) {
+            useBlock(Device(), Stream::adopt(raw), raw.get());
+        }
+    });
+    EXPECT_EQ(Device().statistics().heldBytes, bytes);
+    expectOwnMemory(graph, Device(), raw);
+}
+
+TEST_F(CaptureFaults, AFreeOnAnotherStreamLeavesABlockWithTheGraphOfItsOwnOrItsRecordedOne) {
+    const Stream captured;
+    const Stream other;
+    for (const Stream* home : {&captured, &other}) {
+        void* block = Device().allocateAsync(bytes, *home);
+        Device().recordUse(block, captured);
+        const Graph graph(captured.get(), [&] {
+            Gpu::write(block, bytes, 7, captured.get());
+            Device().deallocateAsync(block, bytes, other);
+        });
+        expectOwnMemory(graph, Device(), *home);
+    }
+}
+
+TEST_F(CaptureFaults, ABlockThatOutlivesItsGraphStillWaitsForItsStream) {
+    const Stream own;
+    void* block = nullptr;
+    capture(own.get(), [&] { block = Device().allocateAsync(bytes, own); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(5)); // For CUDA to destroy the user object.
+    BusyBlock busy(block, own.get());
+    Device().deallocateOnOwnStream(block, bytes);
+    scribble(Device(), Stream());
+    EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(CaptureFaults, AnotherThreadMayCaptureAStreamThatThisOneMade) {
+    const Stream stream;
+    std::promise<void> begun;
+    std::promise<void> used;
+    auto worker = std::async(std::launch::async,
+                             [&] { capture(stream.get(), [&] { begun.set_value(), used.get_future().wait(); }); });
+    begun.get_future().wait();
+    EXPECT_NO_THROW(fill(Bytes(8), {}));
+    used.set_value();
+    EXPECT_NO_THROW(worker.get());
+}
+
 /// Runs `body` between a fork of `first` to `second` and their join, and launches the graph often.
 template <class Body> void replayForked(const StreamRef& first, const StreamRef& second, Body body) {
     const auto order = [](const StreamRef& earlier, const StreamRef& later) {
@@ -124,6 +189,7 @@ template <class Body> void replayForked(const StreamRef& first, const StreamRef&
     for (int launch = 0; launch < 20; ++launch) {
         graph.launch(first.get());
     }
+    EXPECT_CUDA(cudaStreamSynchronize(first.get()));
     EXPECT_EQ(Gpu::wrongWords(), 0U);
 }
 
@@ -161,6 +227,16 @@ TEST_F(CaptureFaults, ABlockThatOneBranchFreesDoesNotGoToAnother) {
             Device().deallocateAsync(block, bytes, first);
         }
     });
+}
+
+TEST_F(CaptureFaults, AGraphFollowsTheEarlierLifeOfABlockWhoseStreamHasJoinedIt) {
+    const Stream own;
+    const Stream origin;
+    BusyBlock busy(Device().allocateAsync(bytes, own), own.get());
+    Device().deallocateAsync(busy.pointer, bytes, own);
+    Bytes reused(bytes, {}, own);
+    const std::jthread opener([&] { std::this_thread::sleep_for(std::chrono::milliseconds(50)), busy.gate.open(); });
+    replayForked(origin, own, [&] { fill(reused, {}, origin); });
 }
 
 TEST_F(CaptureFaults, AGraphWaitsForWhatABlocksEarlierLifeLeftQueuedOutsideIt) {

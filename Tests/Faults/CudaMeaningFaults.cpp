@@ -12,17 +12,20 @@ using Cpu = CpuMemoryResource;
 using Device = CudaDeviceMemoryResource;
 constexpr std::size_t bytes = BusyBlock::bytes;
 
-/// CPU memory of which the first part is registered with CUDA.
+/// CPU memory of which a part is registered with CUDA.
 struct Registered {
-    explicit Registered(std::size_t part = bytes) { EXPECT_CUDA(cudaHostRegister(start, part, 0)); }
+    explicit Registered(std::size_t from = 0, std::size_t to = bytes) : first(from / sizeof(int)) {
+        EXPECT_CUDA(cudaHostRegister(start + first, to - from, 0));
+    }
     Registered(const Registered&) = delete;
     Registered& operator=(const Registered&) = delete;
 
     ~Registered() {
-        EXPECT_CUDA(cudaHostUnregister(start));
+        EXPECT_CUDA(cudaHostUnregister(start + first));
         Cpu().deallocate(start, bytes);
     }
 
+    std::size_t first;
     int* start = static_cast<int*>(Cpu().allocate(bytes, 64 * kibi));
     TensorView<int, Cpu, 2> view{start, {kibi, kibi}};
 };
@@ -40,7 +43,7 @@ TEST_F(MeaningFaults, RegisteredMemoryThatIsGivenAsCpuMemoryMayBeChangedOnReturn
     const Stream stream;
     TensorBuffer<int, Device, 2> device({kibi, kibi}, {}, stream);
     for (const std::size_t part : {bytes, bytes / 2}) {
-        const Registered host(part);
+        const Registered host(0, part);
         std::fill_n(host.start, mebi, 1);
         const Delay delay(stream);
         copy(host.view, device, stream);
@@ -77,6 +80,19 @@ TEST_F(MeaningFaults, TheHostsWorkOnItFollowsTheStream) {
     EXPECT_EQ(contents<int>(device, stream)[5], 0x02020202);
     afterWriting(3, [&] { std::async(std::launch::async, [&] { fill(host.view, 4); }).get(); });
     EXPECT_EQ(host.view(5, 5), 4);
+}
+
+TEST_F(MeaningFaults, AlsoWhereOnlyItsWholePagesAreRegistered) {
+    const Stream stream;
+    const Registered host(4 * kibi, bytes - 4 * kibi);
+    const auto unaligned = host.view.reshaped(Shape(mebi)).slice(0, 100, mebi - 200);
+    TensorBuffer<int, Device> device(kibi, {}, stream);
+    TensorBuffer<int, Cpu> plain(unaligned.size());
+    const Delay delay(stream);
+    fill(device, 9, stream);
+    EXPECT_CUDA(cudaMemcpyAsync(&unaligned(5000), device.data(), device.bytes(), cudaMemcpyDefault, stream.get()));
+    copy(unaligned, plain, stream);
+    EXPECT_EQ(plain(5000), 9);
 }
 
 TEST_F(MeaningFaults, BlocksAreAlignedAsCudaMallocsAre) {

@@ -45,6 +45,32 @@ TEST_F(WaitFaults, NorDoesItWaitForBlocksThatWereFreedWithoutAStream) {
     EXPECT_TRUE(gate.open());
 }
 
+TEST_F(WaitFaults, ASecondStreamFollowsAWarmRawOneWithoutTheHostWaiting) {
+    const RawStream raw;
+    const Stream other;
+    for (int pair = 0; pair < 5000; ++pair) {
+        Device().deallocateAsync(Device().allocateAsync(BusyBlock::bytes, raw), BusyBlock::bytes, raw);
+    }
+    BusyBlock busy(Device().allocateAsync(BusyBlock::bytes, raw), raw.get());
+    Device().deallocateAsync(busy.pointer, BusyBlock::bytes, raw);
+    void* reused = Device().allocateAsync(BusyBlock::bytes, raw);
+    Device().recordUse(reused, other);
+    Gpu::write(reused, BusyBlock::bytes, 2, other.get());
+    Device().deallocateAsync(reused, BusyBlock::bytes, raw);
+    EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(LeakFaults, AFreeOnOneStreamAloneNeedsNothingOfAStreamThatIsGone) {
+    const Stream consumer;
+    for (int request = 0; request < 30; ++request) {
+        void* block = Device().allocateAsync(8 * mebi, RawStream());
+        Gpu::write(block, kibi, 1, consumer.get());
+        Device().deallocateOnStreamAlone(block, 8 * mebi, consumer);
+        consumer.synchronize();
+    }
+    EXPECT_LE(Device().statistics().peakHeldBytes, 32 * mebi);
+}
+
 TEST_F(LeakFaults, BuffersThatGrowOnABusyStreamStayLevel) {
     const Stream stream;
     for (int sequence = 0; sequence < 60; ++sequence) {

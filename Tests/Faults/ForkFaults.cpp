@@ -53,6 +53,19 @@ TEST(ForkFaults, CopiesOnSeveralThreads) {
     expectChildrenCan([] { copy(TensorBuffer<char, Cpu>(4 * mebi), TensorBuffer<char, Cpu>(4 * mebi)); });
 }
 
+std::mutex programsMutex;
+const int registered =
+    pthread_atfork([] { programsMutex.lock(); }, [] { programsMutex.unlock(); }, [] { programsMutex.unlock(); });
+
+TEST(ForkFaults, UnderALockThatTheProgramsOwnForkHandlerTakes) {
+    ASSERT_EQ(registered, 0);
+    expectChildrenCan([] {
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+        const std::scoped_lock lock(programsMutex);
+        useBlocksOf<Cpu>({});
+    });
+}
+
 TEST(ForkFaults, Recording) {
     const TemporaryFile file;
     startRecording(file.path);

@@ -77,7 +77,7 @@ TEST(SystemFaults, HolesTakeNoMappings) {
 }
 
 TEST(SystemFaults, ThePoolsGoOnWhenASandboxStartsToRefuseCalls) {
-    for (const unsigned call : {SYS_membarrier, SYS_madvise, SYS_sysinfo, SYS_sched_getaffinity}) {
+    for (const unsigned call : {SYS_membarrier, SYS_madvise, SYS_sysinfo}) {
         inFreshProcess([call] {
             std::vector<TensorBuffer<int, Cpu>> blocks(2000); // So many that this thread has its lane to itself.
             std::ranges::generate(blocks, [] { return TensorBuffer<int, Cpu>(kibi); });

@@ -112,7 +112,29 @@ TEST_F(DLPackFaults, ExportsOfBuffersOnAStreamStayLevel) {
     EXPECT_LE(Device().statistics().peakHeldBytes, 128 * mebi);
 }
 
+TEST_F(DLPack, AnImportGoesOutAgainAsReadOnlyAsItCame) {
+    DLManagedTensorVersioned* again = toDLPack(
+        std::make_shared<ImportedTensor<const std::uint8_t, Device>>(toDLPack(std::make_shared<const Bytes>(4))));
+    EXPECT_EQ(again->flags, DLPACK_FLAG_BITMASK_READ_ONLY);
+    again->deleter(again);
+}
+
 using SimulatedDLPack = NeedsSimulation;
+
+TEST_F(SimulatedDLPack, AnImportWaitsThoughACallOfTheDriversFails) {
+    machine().failure = cudaErrorMemoryAllocation;
+    for (int call = 1; call <= 2; ++call) {
+        const Stream stream;
+        Bytes buffer(8, {}, stream);
+        Described described(buffer.data(), kDLCUDA, int32, {2});
+        *buffer.data() = 0;
+        fill(buffer, 1, stream);
+        machine().callsUntilFailure = call;
+        described.view<int, Device, 1>();
+        EXPECT_EQ(*buffer.data(), 1);
+        EXPECT_LE(machine().callsUntilFailure.exchange(0), 0);
+    }
+}
 
 TEST_F(SimulatedDLPack, AnEmptyBufferIsOnItsOwnDevice) {
     inFreshProcess([] {

@@ -26,10 +26,11 @@ TEST(Recording, KeepsSizesBudgetsAndMemories) {
     const TensorBuffer<char, CpuMemoryResource> later(7);
 
     const Trace trace = readTrace(file.path);
-    ASSERT_EQ(trace.events.size(), 4U);
-    EXPECT_EQ(trace.events[0].bytes, 100U);
-    EXPECT_EQ(trace.events[1].bytes, 200U);
-    EXPECT_EQ(trace.budgets.at(trace.budgetOf[1]), name);
+    ASSERT_EQ(trace.events.size(), 6U);
+    EXPECT_EQ(trace.events[0].bytes, 5U); // It was live at the start.
+    EXPECT_EQ(trace.events[2].bytes, 100U);
+    EXPECT_EQ(trace.events[3].bytes, 200U);
+    EXPECT_EQ(trace.budgets.at(trace.budgetOf[2]), name);
     EXPECT_EQ(trace.liveAtEnd, 0U);
     EXPECT_EQ(readTrace(file.path, "dry").events.at(0).bytes, 50U);
     EXPECT_FALSE(CpuMemoryResource().pool().diverted());

@@ -108,6 +108,23 @@ assert target.min().item() == 1
     )
 
 
+def test_a_pinned_tensor_is_waited_for_before_the_library_has_used_cuda():
+    passes("""
+import ctypes, os, torch
+bridge = ctypes.PyDLL(os.path.join(os.environ["MILA_PROGRAMS"], "libdlpack-bridge.so"))
+pinned, ones = torch.zeros(3, 4, pin_memory=True), torch.ones(3, 4, device="cuda")
+torch.cuda._sleep(500_000_000)
+pinned.copy_(ones, non_blocking=True)
+capsule = ctypes.py_object(pinned.__dlpack__(max_version=(1, 0)))
+ctypes.pythonapi.PyCapsule_GetPointer.restype = ctypes.c_void_p
+tensor, used = ctypes.pythonapi.PyCapsule_GetPointer(capsule, b"dltensor_versioned"), b"used_dltensor_versioned"
+ctypes.pythonapi.PyCapsule_SetName(capsule, used)
+bridge.fillTensor(ctypes.c_void_p(tensor), ctypes.c_float(2), None)
+torch.cuda.synchronize()
+assert pinned.min() == 2
+""")
+
+
 def test_cupys_limits_are_kept():
     script = """
 kept = cupy.empty(60 << 20, cupy.uint8)

@@ -169,6 +169,16 @@ void addContextFunctions(Driver& cu) {
         return reliably(
             [=] { return (*out = deviceOf(context).contextId) != 0 ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED; });
     };
+    cu.CtxSynchronize = [] {
+        return call([] {
+            for (const auto& queue : machine().queues) {
+                if (queue->capture) {
+                    return spoil(*queue->capture);
+                }
+            }
+            return machine().reach(machine().allWork(current().ordinal), current().ordinal);
+        });
+    };
     cu.CtxEnablePeerAccess = [](CUcontext owner, unsigned /*flags*/) {
         return call([=] {
             return deviceOf(owner).peers.insert(current().ordinal).second ? CUDA_SUCCESS

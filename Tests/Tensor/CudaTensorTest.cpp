@@ -31,6 +31,12 @@ TEST_F(CudaTensor, APageableCopyGoesRoundItsStagingMemory) {
     EXPECT_LE(Pinned().statistics().peakHeldBytes, 64 * mebi);
 }
 
+TEST_F(CudaTensor, ALargeOneNeedsNoPinnedMemory) {
+    Pinned().setLimit(0);
+    const auto values = counting(5 * mebi + 77);
+    EXPECT_TRUE(contents<int>(bufferOf<Device>(values, Shape(values.size()))) == values);
+}
+
 TEST_F(CudaTensor, ReachesPastFourGibibytesAndTwoToTheThirtySecondElements) {
     constexpr std::size_t count = 4 * gibi + 100;
     const Stream stream;

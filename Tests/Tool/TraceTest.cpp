@@ -62,7 +62,8 @@ TEST(Trace, StreamsAreToldApartAsTheProgramHadThem) {
 }
 
 TEST(Trace, AnRmmLogThatEndsWithinARowIsCutShort) {
-    for (const std::string row : {"2,10:00:01,allocate,0x7fc0,400,0x55aa", "2,10:00:01,allocate,0x7fc0,400,0x66bb"}) {
+    for (const std::string row :
+         {"2,10:00:01,allocate,0x7fc0,400,0x55aa", "2,10:00:01,allocate,0x7fc0,400,0x7f3a5c0012f0"}) {
         for (std::size_t size = 1; size <= row.size(); ++size) {
             const Trace trace = parseTrace(rmmLog + row.substr(0, size));
             const bool whole = size == row.size() || row.substr(0, size).ends_with("400,0"); // The default stream.
@@ -109,6 +110,7 @@ TEST(Trace, AMalformedOneIsReportedWithItsLine) {
         {replaced(rmmLog, ",200,", ",2.1E+09,"),
          "line 4: a size must be a whole number from 0 to 140737488355328, in plain digits (a spreadsheet"},
         {rmmLog + "####,t,allocate,0xa,1,0\n", "line 9: this is a row"},
+        {"#,t,allocate,0xa,1,0\n" + rmmLog, "line 1: this is a row"},
         {"1,t,allocate,0xa,1,0\n" + rmmLog, "line 1: an RMM log's header must come before"},
         {rmmLog + "1,t,allocate,0xa,1,0,t,allocate,0xb,1,0\n", "line 9: a row needs 6 columns"},
         {rmmLog + "1,t,allocate,0,1,0\n", "line 9: an allocation that has a size"},
@@ -132,6 +134,7 @@ TEST(Trace, ARecordingOpensUpToItsLastWholeEvent) {
         const Trace trace = parseTrace(recorded.substr(0, size));
         EXPECT_TRUE(trace.cutShort && trace.allocations() == 1) << size;
     }
+    EXPECT_TRUE(parseTrace("mila-trace 1\na 5 17 0 0\nf 0 1").cutShort);
 }
 
 TEST(Trace, RandomDamageIsReadOrReported) {

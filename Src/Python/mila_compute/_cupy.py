@@ -28,7 +28,7 @@ def install() -> None:
     cuda, pool = cupy.cuda, cupy.get_default_memory_pool()
     streams = cuda.get_current_stream, "ptr", "device_id", cuda.Stream, get_default_stream_ptr()
     memory = cuda.UnownedMemory, cuda.MemoryPointer, _nothing, pool.get_limit, _collect, _refuse
-    cuda.set_allocator(bind(*streams, *memory))
+    cuda.set_allocator(bind(*streams, *memory, cuda.runtime.CUDARuntimeError))
     with contextlib.suppress(cuda.driver.CUDADriverError):  # CUDA has not started.
         if cuda.driver.ctxGetCurrent():
             pool.free_all_blocks()

@@ -31,12 +31,18 @@ void AllWork::waitFor(const Context& context) {
         std::this_thread::yield();
     }
     const ContextScope scope(context);
-    if (void*& kept = kept_[&context]; kept == nullptr) {
-        check(scope->MemHostAlloc(&kept, bytes, 0), "cuMemHostAlloc");
+    if (void* kept = nullptr; !context.keepsPinnedPage && scope->MemHostAlloc(&kept, bytes, 0) == CUDA_SUCCESS) {
+        context.keepsPinnedPage = true; // Or the driver would pin a page for each wait. It goes with the context.
     }
-    void* block = nullptr;
-    check(scope->MemHostAlloc(&block, bytes, 0), "cuMemHostAlloc");
-    check(scope->MemFreeHost(block), "cuMemFreeHost");
+    for (int attempt = 0; attempt < 2; ++attempt) {
+        if (void* block = nullptr; scope->MemHostAlloc(&block, bytes, 0) == CUDA_SUCCESS) {
+            if (scope->MemFreeHost(block) == CUDA_SUCCESS) {
+                return;
+            }
+            context.dispose([block] { return driver().MemFreeHost(block); });
+        }
+    }
+    check(scope->CtxSynchronize(), "cuCtxSynchronize"); // It ends captures, but right data comes first.
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -46,7 +46,6 @@ private:
     alignas(64) std::atomic<int> pauses_{0};
     std::atomic<bool> finishing_{false};
     std::mutex mutex_;
-    std::map<const Context*, void*> kept_; ///< A block that keeps the driver from pinning a page for each wait.
 };
 
 /// Lets `AllWork` stand in for the fences that a timeline lacks. Not thread-safe.

@@ -8,15 +8,16 @@ using UsedStreams = std::vector<std::weak_ptr<StreamTimeline>>;
 
 } // namespace
 
-std::shared_ptr<Timeline> Captures::enter(CUstream stream, StreamTimeline* own) {
+std::shared_ptr<Timeline> Captures::enter(CUstream stream, StreamTimeline* own, bool guessed) {
     if (own != nullptr) {
         own->noteCapture();
     }
     const CaptureInfo capture(stream);
     if (capture.status == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
-        const auto timeline = processWide<Graphs>().memoryOf(capture)->timelineOf(stream, own);
-        timeline->noteCall(capture, own == nullptr);
-        witness(capture, timeline);
+        const auto timeline = processWide<Graphs>().memoryOf(capture)->timelineOf(
+            stream, own != nullptr && !own->nameless ? own : nullptr);
+        timeline->noteCall(capture);
+        witness(capture, timeline, guessed);
         return timeline;
     }
     const std::scoped_lock lock(mutex_);
@@ -27,16 +28,17 @@ std::shared_ptr<Timeline> Captures::enter(CUstream stream, StreamTimeline* own) 
     return known != open_.end() ? known->timeline.lock() : nullptr;
 }
 
-void Captures::witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline) {
+void Captures::witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline, bool guessed) {
     const auto thread = std::this_thread::get_id();
     std::unique_lock lock(mutex_);
-    if (std::ranges::any_of(open_,
-                            [&](const Witness& each) { return each.capture == capture.id && each.thread == thread; })) {
+    const auto same = [&](const Witness& each) { return each.capture == capture.id && each.thread == thread; };
+    if (const auto known = std::ranges::find_if(open_, same); known != open_.end()) {
+        known->guessed = known->guessed && guessed;
         return;
     }
     lock.unlock();
     const Context& context = Context::of(capture.stream);
-    
+
     std::list<Witness> taken;
     lock.lock();
     dismissWitnesses();
@@ -51,6 +53,7 @@ void Captures::witness(const CaptureInfo& capture, const std::shared_ptr<Timelin
     check(scope->EventRecord(joining.joined.get(), capture.stream), "cuEventRecord");
     check(scope->StreamWaitEvent(joining.stream.get(), joining.joined.get(), 0), "cuStreamWaitEvent");
     joining.thread = thread;
+    joining.guessed = guessed;
     joining.capture = capture.id;
     joining.named = capture.stream;
     joining.timeline = timeline;
@@ -104,7 +107,7 @@ std::vector<std::shared_ptr<Timeline>> Captures::ofThisThread() {
     for (std::size_t index = used != nullptr ? used->size() : 0; index-- > 0;) {
         const auto stream = (*used)[index].lock();
         const auto enterIt = [&](CUstream handle) {
-            if (auto timeline = enter(handle, stream.get())) {
+            if (auto timeline = enter(handle, stream.get(), true)) {
                 graphs.push_back(std::move(timeline));
             }
         };
@@ -114,6 +117,16 @@ std::vector<std::shared_ptr<Timeline>> Captures::ofThisThread() {
         }
     }
     return graphs;
+}
+
+bool Captures::namedByThisThread() {
+    if (!anyOpen_) {
+        return false;
+    }
+    const std::scoped_lock lock(mutex_);
+    dismissWitnesses();
+    return std::ranges::any_of(
+        open_, [](const Witness& each) { return each.thread == std::this_thread::get_id() && !each.guessed; });
 }
 
 bool Captures::failOwn() noexcept {

@@ -14,13 +14,16 @@ public:
 
     /// The timeline for a call on a stream that is capturing. `own` is that of its `Stream`, if it has one.
     /// Null if the capture has failed before this thread's first such call.
-    std::shared_ptr<Timeline> enter(CUstream stream, StreamTimeline* own);
+    std::shared_ptr<Timeline> enter(CUstream stream, StreamTimeline* own, bool guessed = false);
 
     /// Makes this thread the last user of a `Stream`.
     static void noteUser(StreamTimeline& timeline) noexcept;
 
     /// The open captures in which this thread has named a stream, or else those of the `Stream`s that it used last.
     std::vector<std::shared_ptr<Timeline>> ofThisThread();
+
+    /// Whether there is one of the first kind. The others may be another thread's.
+    bool namedByThisThread();
 
     /// Fails this thread's own captures, as `cudaMalloc` would, and says whether there were any. CUDA has no gentler
     /// way to tell. Other threads' captures, and those that allow `cudaMalloc`, are left alone.
@@ -37,12 +40,13 @@ private:
         HelperStream stream;
         Event joined;
         std::thread::id thread;
+        bool guessed = false; ///< That thread has not named the stream during the capture.
         cuuint64_t capture = 0;
         CUstream named = nullptr; ///< Only for comparing.
         std::weak_ptr<Timeline> timeline;
     };
 
-    void witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline);
+    void witness(const CaptureInfo& capture, const std::shared_ptr<Timeline>& timeline, bool guessed);
     void dismissWitnesses();
 
     std::atomic<bool> anyOpen_{false};

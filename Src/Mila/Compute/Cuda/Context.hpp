@@ -47,6 +47,7 @@ struct Context {
     unsigned long long id = 0;
     int device = 0;
     std::atomic<bool> watched{false}; ///< It falls before a reset returns.
+    mutable bool keepsPinnedPage = false; ///< For `AllWork`, under its lock.
 };
 
 /// The context of a stream or event that is about to be used. Throws if either is gone.

@@ -19,6 +19,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(CtxPopCurrent, 4000)                    \
     X(CtxPushCurrent, 4000)                   \
     X(CtxGetDevice, 2000)                     \
+    X(CtxSynchronize, 2000)                   \
     X(DeviceCanAccessPeer, 4000)              \
     X(DeviceGetAttribute, 2000)               \
     X(DevicePrimaryCtxGetState, 7000)         \

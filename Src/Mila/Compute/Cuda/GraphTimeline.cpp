@@ -52,10 +52,10 @@ CaptureInfo::CaptureInfo(CUstream captured) : stream(captured) {
     ends = {nodes, status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? count : 0};
 }
 
-void GraphTimeline::noteCall(const CaptureInfo& capture, bool mayBeAnother) {
+void GraphTimeline::noteCall(const CaptureInfo& capture) {
     const std::scoped_lock lock(mutex_);
     std::vector<CUgraphNode> missing;
-    if (mayBeAnother && capture.id == capture_ && !std::ranges::equal(ends_, capture.ends)) {
+    if (capture.id == capture_ && !std::ranges::equal(ends_, capture.ends)) {
         dropThoseIn(missing = ends_, capture.ends);
         dropAncestors(missing, capture.ends);
     }

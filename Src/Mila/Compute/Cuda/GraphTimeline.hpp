@@ -25,9 +25,9 @@ public:
     /// `earlier` holds what the stream had queued before.
     explicit GraphTimeline(std::shared_ptr<Timeline> earlier) noexcept : earlier_(std::move(earlier)) {}
 
-    /// Notes how far the stream has come. If the handle may have passed to another stream since the last call, this
-    /// also makes sure that the new one follows the old.
-    void noteCall(const CaptureInfo& capture, bool mayBeAnother);
+    /// Notes how far the stream has come, and makes sure that it follows where it was at the last call. It may not, if
+    /// its handle has passed to another stream or the program has set its dependencies.
+    void noteCall(const CaptureInfo& capture);
 
     /// Makes another branch of the same capture follow all that was noted.
     void precede(const CaptureInfo& branch);

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/Graphs.hpp>
+#include <Mila/Compute/Cuda/KnownStreams.hpp>
 #include <Mila/Compute/Cuda/SpareEvents.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -23,12 +24,15 @@ void GraphMemory::end() noexcept {
 
 std::shared_ptr<GraphTimeline> GraphMemory::timelineOf(CUstream stream, Timeline* own) {
     const Key key{stream, own, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (const auto known = timelines_.find(key); known != timelines_.end()) {
         return known->second;
     }
-    Timeline& earlier = own != nullptr ? *own : AllWork::instance();
-    return timelines_.emplace(key, std::make_shared<GraphTimeline>(earlier.shared_from_this())).first->second;
+    lock.unlock();
+    auto fresh =
+        std::make_shared<GraphTimeline>(own != nullptr ? own->shared_from_this() : KnownStreams::beforeCapture(stream));
+    lock.lock();
+    return timelines_.emplace(key, std::move(fresh)).first->second;
 }
 
 CUevent GraphMemory::makeEvent(const Context& context) {

@@ -12,9 +12,11 @@ constexpr std::size_t mostRawStreams = 128;
 constexpr unsigned long long legacyId(unsigned long long contextId) noexcept { return ~contextId; }
 
 struct RecentStream {
-    /// This thread's place for an id; null as the thread ends.
+    /// This thread's; null as it ends.
+    static std::array<RecentStream, 32>* all() noexcept { return perThread<std::array<RecentStream, 32>>(); }
+
     static RecentStream* placeFor(unsigned long long id) noexcept {
-        auto* places = perThread<std::array<RecentStream, 32>>();
+        auto* places = all();
         return places != nullptr ? &(*places)[id % places->size()] : nullptr;
     }
 
@@ -64,6 +66,7 @@ std::shared_ptr<StreamTimeline> KnownStreams::forKeeping(CUstream handle, const 
     if (capturing(handle)) {
         timeline = std::make_shared<StreamTimeline>(context, handle);
         timeline->noteCapture();
+        timeline->nameless = true;
     } else {
         check(handle != CU_STREAM_LEGACY ? driver().StreamGetId(handle, &id) : CUDA_SUCCESS, "cuStreamGetId");
         timeline = withId(id, handle, &context, nullptr);
@@ -119,6 +122,21 @@ StreamTimeline* KnownStreams::recent(CUstream handle, const Context& context) no
         return nullptr;
     }
     return RecentStream::find(id);
+}
+
+// A wrong guess is safe: that timeline gets a new fence only from a call that shows its id, and so from its own stream.
+std::shared_ptr<Timeline> KnownStreams::beforeCapture(CUstream handle) {
+    const RecentStream* newest = nullptr;
+    if (const auto* places = RecentStream::all()) {
+        const Context& context = Context::of(handle);
+        for (const RecentStream& known : *places) {
+            if (known.timeline && &known.timeline->context() == &context && known.timeline->mayBe(handle) &&
+                (newest == nullptr || known.id > newest->id)) {
+                newest = &known;
+            }
+        }
+    }
+    return newest != nullptr ? newest->timeline->shared_from_this() : AllWork::instance().shared_from_this();
 }
 
 std::vector<Fence> KnownStreams::fences(const Context& context) {

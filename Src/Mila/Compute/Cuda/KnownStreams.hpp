@@ -25,6 +25,9 @@ public:
     /// streams mean; else null. It takes no lock, nor do the driver's calls that it makes.
     static StreamTimeline* recent(CUstream handle, const Context& context) noexcept;
 
+    /// For a raw handle that is capturing: a timeline that covers what it had queued before.
+    static std::shared_ptr<Timeline> beforeCapture(CUstream handle);
+
     /// What the streams of this context have queued now.
     std::vector<Fence> fences(const Context& context);
 

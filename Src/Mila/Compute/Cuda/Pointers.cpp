@@ -2,18 +2,12 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Platform/Libraries.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
+namespace {
 
-std::optional<CudaMemory> CudaMemory::at(const void* pointer, const StreamRef& stream) {
-    const bool started = driverIsInUse() || (stream.get() != nullptr && !isDefaultStream(stream.get()));
-    return started ? claimedAt(pointer) : std::nullopt;
-}
-
-std::optional<CudaMemory> CudaMemory::claimedAt(const void* pointer) {
-    if (!driverIsInUse() && !cudaIsAvailable()) {
-        return std::nullopt;
-    }
+std::optional<CudaMemory> askAt(Address address, Address begin, Address end) {
     unsigned type = 0;
     unsigned managed = 0;
     CUdeviceptr start = 0;
@@ -21,19 +15,52 @@ std::optional<CudaMemory> CudaMemory::claimedAt(const void* pointer) {
     std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     std::array<void*, asked.size()> answers{&type, &managed, &start, &bytes};
-    if (driver().PointerGetAttributes(asked.size(), asked.data(), answers.data(), toAddress(pointer)) != CUDA_SUCCESS ||
+    if (driver().PointerGetAttributes(asked.size(), asked.data(), answers.data(), address) != CUDA_SUCCESS ||
         type == 0) {
         return std::nullopt; // A driver that has ended or faulted runs no more work.
     }
+    using Kind = CudaMemory::Kind;
     return CudaMemory{managed != 0                 ? Kind::managed
                       : type == CU_MEMORYTYPE_HOST ? Kind::pinned
                                                    : Kind::device,
-                      start + bytes};
+                      start <= begin && end <= start + bytes};
 }
 
-void awaitIfPinned(std::initializer_list<const void*> pointers, const StreamRef& stream) {
-    if (std::ranges::any_of(pointers,
-                            [&](const void* pointer) { return CudaMemory::at(pointer, stream).has_value(); })) {
+} // namespace
+
+std::optional<CudaMemory> CudaMemory::within(std::span<const std::byte> memory) noexcept {
+    if (memory.empty() || !driverIsInUse()) {
+        return std::nullopt;
+    }
+    const Address begin = toAddress(memory.data());
+    const Address end = begin + memory.size();
+    Address askedPage = 0;
+    for (const Address address : {begin, roundUp(begin, System::pageBytes), end - System::pageBytes, end - 1}) {
+        if (address >= begin && address < end && address / System::pageBytes > askedPage) {
+            if (const auto known = askAt(address, begin, end)) {
+                return known;
+            }
+            askedPage = address / System::pageBytes;
+        }
+    }
+    return std::nullopt;
+}
+
+void CudaMemory::joinOthers() noexcept {
+    if (driverIsInUse() || forked()) {
+        return;
+    }
+    const auto ask = reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(System::functionOfLoadedDriver("cuCtxGetCurrent"));
+    if (CUcontext current = nullptr; ask != nullptr && ask(&current) == CUDA_SUCCESS) {
+        static_cast<void>(cudaIsAvailable());
+    }
+}
+
+void awaitIfPinned(std::initializer_list<std::span<const std::byte>> memories, const StreamRef& stream) {
+    if (stream.get() != nullptr) {
+        CudaMemory::joinOthers();
+    }
+    if (std::ranges::any_of(memories, [](auto memory) { return CudaMemory::within(memory).has_value(); })) {
         if (stream.usable() && capturing(queueOf(stream))) {
             throw std::logic_error("a graph cannot hold the host's work on pinned memory that was given as CPU memory");
         }

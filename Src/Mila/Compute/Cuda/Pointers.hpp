@@ -3,25 +3,26 @@
 #include <Mila/Compute/Cuda/StreamRef.hpp>
 
 #include <optional>
+#include <span>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// What CUDA knows of an address, whatever kind of memory it was said to be.
+/// What CUDA knows of some memory, whatever kind it was said to be.
 struct CudaMemory {
     enum class Kind : std::uint8_t { pinned, managed, device };
 
-    /// Empty for pageable memory. Asking does not start CUDA: it is empty too unless the library has done so, or
-    /// `stream` shows that someone else has.
-    static std::optional<CudaMemory> at(const void* pointer, const StreamRef& stream = {});
+    /// Asks at both ends, and at the pages just within them, where a registered part would begin and end. Empty for
+    /// pageable memory, and until the library uses CUDA.
+    static std::optional<CudaMemory> within(std::span<const std::byte> memory) noexcept;
 
-    /// The same, for memory that someone says is CUDA's.
-    static std::optional<CudaMemory> claimedAt(const void* pointer);
+    /// Has the library use CUDA if anyone in the process has started that. It does not start it.
+    static void joinOthers() noexcept;
 
     Kind kind;
-    Address end; ///< Of the allocation or the registered range.
+    bool whole; ///< It all lies in one allocation or registered range.
 };
 
 /// Before the host touches what was given as CPU memory: if queued work can reach it, this waits for the stream.
-void awaitIfPinned(std::initializer_list<const void*> pointers, const StreamRef& stream);
+void awaitIfPinned(std::initializer_list<std::span<const std::byte>> memories, const StreamRef& stream);
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -48,8 +48,7 @@ void ResolvedStream::follow(const Fence& earlier) const {
         return branch->precede(*capture); // Outside its capture, a graph's work is ordered by its launches.
     }
     auto* first = dynamic_cast<StreamTimeline*>(earlier.timeline.get());
-    if (first == nullptr ||
-        (capture && (capture->status != CU_STREAM_CAPTURE_STATUS_ACTIVE || first->joinsCaptureOf(handle)))) {
+    if (first == nullptr || (capture && (capture->status != CU_STREAM_CAPTURE_STATUS_ACTIVE || first->mayBe(handle)))) {
         return;
     }
     first->withEvent(earlier.ticket, [&](CUevent event) {

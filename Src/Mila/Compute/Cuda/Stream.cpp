@@ -32,7 +32,7 @@ Event* keptEvent(const Context& context, CUstream stream) {
 void Detail::synchronize(const StreamRef& stream, int device) {
     if (!stream.usable()) {
         driver();
-        if (!processWide<Captures>().ofThisThread().empty() || Captures::failOwn()) {
+        if (processWide<Captures>().namedByThisThread() || Captures::failOwn()) {
             throw std::logic_error(
                 "this call would have to wait for all streams, which an open capture forbids: pass a stream, and a buffer made on a Stream");
         }

@@ -147,17 +147,33 @@ StreamTimeline::Recorded StreamTimeline::recordUnlessHeldUp() {
     return pause ? record(cut()) : Recorded::notNow;
 }
 
+// A program that launches work between its frees hardly notices an event for each. Only a long run of frees with no
+// time for a launch between them goes without.
+bool StreamTimeline::pauseEarnsFence() noexcept {
+    constexpr std::uint64_t shortestLaunch = 3000;
+    constexpr std::uint64_t fencesForEach = 4;
+    const std::uint64_t now = System::ticks();
+    const std::uint64_t launches = (now - lastFreeAt_.load(std::memory_order_relaxed)) / shortestLaunch;
+    const auto earned = std::min<std::uint64_t>(earned_.load(std::memory_order_relaxed) + launches * fencesForEach,
+                                                Lessons::leastCalls);
+    lastFreeAt_.store(now, std::memory_order_relaxed);
+    earned_.store(earned != 0 ? earned - 1 : 0, std::memory_order_relaxed);
+    return earned != 0;
+}
+
 void StreamTimeline::afterCall(bool raw, bool freed) noexcept {
-    if (!wantsFences()) {
+    if (wantsFences()) {
+        --fencesWanted_;
+    } else if (!raw || !freed || keepers_ != 0 || !pauseEarnsFence()) {
         return;
     }
-    --fencesWanted_;
     try {
         if (freed || missed_) {
             const std::scoped_lock lock(mutex_);
             if (raw || keepers_ != 0) {
                 recordUnlessHeldUp();
             }
+            lastFreeAt_.store(System::ticks(), std::memory_order_relaxed);
         }
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): all work stands in.
     }
@@ -200,9 +216,9 @@ Timeline::Progress StreamTimeline::query(Ticket ticket) {
     return progressTo(ticket, false);
 }
 
-bool StreamTimeline::joinsCaptureOf(CUstream stream) {
+bool StreamTimeline::mayBe(CUstream handle) {
     const std::scoped_lock lock(mutex_);
-    return handle_ == stream || (keepers_ != 0 && context().alive() && capturing(handle_));
+    return handle_ == handle && !destroyed_;
 }
 
 void StreamTimeline::withEvent(Ticket ticket, const std::function<void(CUevent)>& action) {

@@ -62,8 +62,8 @@ public:
     /// Ends a call on this stream, with a fence if one is wanted. `raw` says that the call brought the handle.
     void afterCall(bool raw, bool freed) noexcept;
 
-    /// Whether this is the stream of that handle, or is capturing.
-    [[nodiscard]] bool joinsCaptureOf(CUstream stream);
+    /// Whether it had that handle, and is not known to be destroyed.
+    [[nodiscard]] bool mayBe(CUstream handle);
 
     /// Calls `action(event)` with an event that serves the ticket, unless its work has ended. Where there can be
     /// none, it waits for all work.
@@ -77,6 +77,8 @@ public:
 
     [[nodiscard]] const Context& context() const noexcept { return fences_.context(); }
 
+    bool nameless = false; ///< It was adopted during a capture, so other timelines may stand for the same stream.
+
 private:
     enum class Recorded : std::uint8_t { yes, notNow, cannot };
 
@@ -86,11 +88,14 @@ private:
     Recorded record(Ticket upTo);
     Recorded recordUnlessHeldUp();
     void miss() noexcept;
+    bool pauseEarnsFence() noexcept;
 
     CUstream handle_; ///< Valid only while `mayTouch`.
     CUcontext green_;
     std::atomic<const void*> lastUser_{nullptr};
     std::atomic<int> fencesWanted_{0}; ///< For so many more calls.
+    std::atomic<std::uint64_t> lastFreeAt_{0};
+    std::atomic<std::uint64_t> earned_{0}; ///< Fences for frees that nobody has asked about.
     std::atomic<bool> captured_{false};
     std::atomic<bool> missed_{false}; ///< A poll has found no fence since the last was recorded.
 

@@ -15,11 +15,12 @@ bool canAccessPeer(int /*device*/, int /*peer*/) { refuse(); }
 const CudaDeviceProps& CudaDeviceProps::query(int /*device*/) { refuse(); }
 void CudaDeviceProps::refresh() { refuse(); }
 
-std::optional<Detail::CudaMemory> Detail::CudaMemory::at(const void* /*pointer*/, const StreamRef& /*stream*/) {
+std::optional<Detail::CudaMemory> Detail::CudaMemory::within(std::span<const std::byte> /*memory*/) noexcept {
     return std::nullopt;
 }
-std::optional<Detail::CudaMemory> Detail::CudaMemory::claimedAt(const void* /*pointer*/) { return std::nullopt; }
-void Detail::awaitIfPinned(std::initializer_list<const void*> /*pointers*/, const StreamRef& /*stream*/) {}
+void Detail::CudaMemory::joinOthers() noexcept {}
+void Detail::awaitIfPinned(std::initializer_list<std::span<const std::byte>> /*memories*/,
+                           const StreamRef& /*stream*/) {}
 void Detail::awaitAllWork() noexcept {}
 
 } // namespace Mila::Dnn::Compute

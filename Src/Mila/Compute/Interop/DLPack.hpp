@@ -58,7 +58,9 @@ template <IsTensor Buffer>
                                  Detail::CudaPool::clearBacklogs();
                              }
                          },
-                         std::is_const_v<Buffer> ? DLPACK_FLAG_BITMASK_READ_ONLY : 0,
+                         std::is_const_v<Buffer> || std::is_const_v<std::remove_pointer_t<decltype(view.data())>>
+                             ? DLPACK_FLAG_BITMASK_READ_ONLY
+                             : 0,
                          {Detail::startOf(view),
                           {kind, kind == kDLCUDA ? device : 0},
                           View::rank,
@@ -75,11 +77,11 @@ public:
     /// Takes the tensor over. If it does not match `T`, `R` and `Rank`, this throws
     /// `std::invalid_argument`, and the tensor is still the caller's.
     explicit ImportedTensor(DLManagedTensorVersioned* tensor)
-        : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor)) {}
+        : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor, view_)) {}
 
     /// The same for the form from before DLPack 1.0, which many producers still give.
     template <std::same_as<DLManagedTensor> Unversioned>
-    explicit ImportedTensor(Unversioned* tensor) : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor)) {}
+    explicit ImportedTensor(Unversioned* tensor) : view_(viewOf(tensor)), owner_(tensor, Release::of(*tensor, view_)) {}
 
     [[nodiscard]] const TensorView<T, R, Rank>& view() const noexcept { return view_; }
 
@@ -94,25 +96,27 @@ public:
 private:
     /// The producer may reuse the memory at once, so queued work that can reach it must end first, as in `cudaFree`.
     struct Release {
-        template <class Managed> static Release of(const Managed& managed) noexcept {
+        template <class Managed>
+        static Release of(const Managed& managed, const TensorView<T, R, Rank>& view) noexcept {
             const auto giveBack = [](void* tensor) {
                 if (auto* own = static_cast<Managed*>(tensor); own->deleter != nullptr) {
                     own->deleter(own);
                 }
             };
-            return {giveBack, managed.dl_tensor.data,
+            return {giveBack,
+                    {Detail::startOf(view), view.spannedBytes()},
                     Detail::onCuda<R> || managed.dl_tensor.device.device_type != kDLCPU};
         }
 
         void operator()(void* tensor) const noexcept {
-            if (waits && (labelledCuda || Detail::CudaMemory::at(data))) {
+            if (waits && (labelledCuda || Detail::CudaMemory::within(memory))) {
                 Detail::awaitAllWork();
             }
             giveBack(tensor);
         }
 
         void (*giveBack)(void*);
-        const void* data;
+        std::span<const std::byte> memory;
         bool labelledCuda;
         bool waits = true;
     };

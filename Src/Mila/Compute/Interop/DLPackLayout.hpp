@@ -43,7 +43,7 @@ inline void expectOfDLPack(bool holds, const char* what) {
 template <class R> bool isMemoryOf(const DLTensor& tensor, bool empty) {
     const DLDeviceType label = tensor.device.device_type;
     const auto reallyIs = [&](CudaMemory::Kind kind) {
-        const auto memory = empty ? std::nullopt : CudaMemory::claimedAt(tensor.data);
+        const auto memory = CudaMemory::within({static_cast<const std::byte*>(tensor.data), empty ? 0U : 1U});
         return empty || (memory && memory->kind == kind);
     };
     if constexpr (placeOf<R>() == Place::pageable) {
@@ -75,6 +75,7 @@ TensorView<T, R, Rank> viewOfDLPack(const DLTensor& tensor, std::uint64_t flags)
     expectOfDLPack(std::ranges::none_of(sizes, [](std::int64_t size) { return size < 0; }), "a size is negative");
     const bool empty = std::ranges::find(sizes, 0) != sizes.end();
     expectOfDLPack(empty || tensor.data != nullptr, "it has elements but no memory");
+    CudaMemory::joinOthers();
     expectOfDLPack(isMemoryOf<R>(tensor, empty), "it is in another kind of memory");
 
     Shape<Rank> shape;
@@ -93,7 +94,10 @@ TensorView<T, R, Rank> viewOfDLPack(const DLTensor& tensor, std::uint64_t flags)
     }
     const Address start = tensor.data != nullptr ? toAddress(tensor.data) + tensor.byte_offset : 0;
     expectOfDLPack(empty || start % alignof(T) == 0, "its elements are not aligned");
-    return {static_cast<T*>(toPointer(start)), shape, strides};
+    return {static_cast<T*>(toPointer(start)),
+            shape,
+            strides,
+            {{.device = tensor.device.device_type == kDLCUDA ? tensor.device.device_id : -1}}};
 }
 
 } // namespace Detail

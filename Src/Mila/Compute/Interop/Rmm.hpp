@@ -9,8 +9,8 @@
 
 namespace Mila::Dnn::Compute {
 
-/// A device's pool, by RMM's rules: it throws RMM's exceptions, gives null for no bytes, and is open to the peers
-/// that `cudaDeviceEnablePeerAccess` could name.
+/// A device's pool, by RMM's rules: a free belongs to the stream that it names. It throws RMM's exceptions, gives null
+/// for no bytes, and is open to the peers that `cudaDeviceEnablePeerAccess` could name.
 class RmmResource {
     static constexpr std::size_t usual = MemoryResourceTraits<CudaDeviceMemoryResource>::preferred_alignment;
 
@@ -24,7 +24,7 @@ public:
 
     void deallocate(cuda::stream_ref stream, void* pointer, std::size_t bytes,
                     std::size_t /*alignment*/ = usual) noexcept {
-        memory_.deallocateAsync(pointer, bytes, stream.get());
+        memory_.deallocateOnStreamAlone(pointer, bytes, stream.get());
     }
     void deallocate_sync(void* pointer, std::size_t bytes, std::size_t /*alignment*/ = usual) noexcept {
         memory_.deallocate(pointer, bytes);

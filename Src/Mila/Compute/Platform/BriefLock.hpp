@@ -2,10 +2,27 @@
 
 #include <Mila/Compute/Platform/System.hpp>
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
+#include <thread>
 
 namespace Mila::Dnn::Compute::Detail {
+
+/// A lock for a few instructions. Unlike mutexes, ThreadSanitizer lets one thread hold hundreds, as a fork must.
+class SpinLock {
+public:
+    void lock() noexcept {
+        while (held_.exchange(true, std::memory_order_acquire)) {
+            std::this_thread::yield();
+        }
+    }
+
+    void unlock() noexcept { held_.store(false, std::memory_order_release); }
+
+private:
+    std::atomic<bool> held_{false};
+};
 
 /// Locks a mutex that is mostly held for less time than sleeping on it would take.
 /// The result may hold nothing, if `needless()` becomes true meanwhile. Where the holder's work is likely to make

@@ -42,6 +42,16 @@ void ForkGuard::enlist() {
     }
 }
 
+void ForkGuard::forEachOwner(const std::type_info& kind, const std::function<void(void*)>& visit) {
+    List& list = processWide<List>();
+    const std::scoped_lock lock(list.mutex);
+    for (const ForkGuard* guard = list.newest; guard != nullptr; guard = guard->older_) {
+        if (*guard->kind_ == kind) {
+            visit(guard->owner_);
+        }
+    }
+}
+
 ForkGuard::~ForkGuard() {
     List& list = processWide<List>();
     const std::scoped_lock lock(list.mutex);

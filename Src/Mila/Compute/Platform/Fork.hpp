@@ -2,6 +2,9 @@
 
 #include <Mila/Compute/Platform/Abi.hpp>
 
+#include <functional>
+#include <typeinfo>
+
 namespace Mila::Dnn::Compute::Detail {
 
 /// While it lives, `fork` on any thread calls its owner: before, to take its locks, and after, to release them.
@@ -13,7 +16,7 @@ public:
     /// The owner has `beforeFork()` and `afterFork(bool inChild)`, which do not throw or allocate.
     template <class Owner>
     explicit ForkGuard(Owner& owner)
-        : owner_(&owner), before_([](void* self) { static_cast<Owner*>(self)->beforeFork(); }),
+        : kind_(&typeid(Owner)), owner_(&owner), before_([](void* self) { static_cast<Owner*>(self)->beforeFork(); }),
           after_([](void* self, bool inChild) { static_cast<Owner*>(self)->afterFork(inChild); }) {
         enlist();
     }
@@ -22,11 +25,15 @@ public:
     ForkGuard& operator=(const ForkGuard&) = delete;
     ~ForkGuard();
 
+    /// Calls `visit` on each owner of that type. Meanwhile none comes or goes, and nobody forks.
+    static void forEachOwner(const std::type_info& kind, const std::function<void(void*)>& visit);
+
 private:
     struct List;
 
     void enlist();
 
+    const std::type_info* kind_;
     void* owner_;
     void (*before_)(void*);
     void (*after_)(void*, bool);

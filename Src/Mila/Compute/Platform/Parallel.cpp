@@ -1,4 +1,5 @@
 #include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/System.hpp>
@@ -170,7 +171,16 @@ struct ProcessCrew {
 
 std::size_t threadsFor(std::size_t bytes, std::size_t bytesPerThread) noexcept {
     const std::size_t useful = std::min(bytes / bytesPerThread, mostThreads);
-    return useful > 1 ? std::min(useful, System::processors()) : 1;
+    if (useful <= 1) {
+        return 1;
+    }
+    constexpr std::size_t roomForEach = std::size_t{1} << 30; // A thread's stack and arena take 72 MiB, for good.
+    try {
+        return std::min({useful, System::processors(),
+                         System::addressRoom().value_or(mostThreads * roomForEach) / roomForEach + 1});
+    } catch (const std::bad_alloc&) {
+        return 1;
+    }
 }
 
 void runOnThreads(std::size_t count, std::atomic<bool>& failed, const std::function<void(std::size_t)>& worker) {

@@ -108,6 +108,14 @@ std::size_t processors() noexcept {
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<std::size_t>(CPU_COUNT(&allowed)) : 1;
 }
 
+std::uint64_t ticks() noexcept {
+#ifdef __x86_64__
+    return __builtin_ia32_rdtsc();
+#else
+    return static_cast<std::uint64_t>(std::chrono::steady_clock::now().time_since_epoch().count());
+#endif
+}
+
 void spinOnce() noexcept {
 #ifdef __SSE2__
     _mm_pause();
@@ -160,6 +168,7 @@ File::File(std::string path, int flags)
 
 File::~File() {
     if (descriptor_ >= 0) {
+        flock(descriptor_, LOCK_UN); // Or a forked child would keep the lock.
         close(descriptor_);
     }
 }

@@ -34,6 +34,9 @@ void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noex
 /// How many threads of this process can run at once.
 std::size_t processors() noexcept;
 
+/// A count that rises by one to a few each nanosecond. It is quicker to read than the clock.
+std::uint64_t ticks() noexcept;
+
 /// Tells the processor that this thread is in a loop that waits.
 void spinOnce() noexcept;
 

@@ -4,10 +4,11 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-void Lane::free(Block* block, Timeline* freeing) noexcept {
+void Lane::free(Block* block, Timeline* freeing, bool afterOwn) noexcept {
+    afterOwn = afterOwn || !inOrder || freeing == timeline.get() || timeline->replays() || block->tenure != tenure;
     ++block->fences; // So that the waits noted so far cannot release it.
     try {
-        noteWaits(block, freeing);
+        noteWaits(block, freeing, afterOwn);
     } catch (const std::bad_alloc&) {
         return park(block, freeing);
     }
@@ -15,7 +16,7 @@ void Lane::free(Block* block, Timeline* freeing) noexcept {
         otherUsers_.erase(block);
     }
     block->tenure = tenure;
-    block->freedAt = inOrder ? timeline->now() : 0;
+    block->freedAt = !inOrder ? 0 : afterOwn ? timeline->now() : block->freedAt;
     lastDeferred_ = std::max(lastDeferred_, block->freedAt);
     if (--block->fences == 0) {
         release(block);
@@ -23,7 +24,7 @@ void Lane::free(Block* block, Timeline* freeing) noexcept {
 }
 
 // After a failure it is called again, and a wait that is noted twice does no harm.
-void Lane::noteWaits(Block* block, Timeline* freeing) {
+void Lane::noteWaits(Block* block, Timeline* freeing, bool afterOwn) {
     const auto await = [&](Timeline& user) {
         if (&user != timeline.get() || !inOrder) {
             deferred.await(block, user, user.now());
@@ -35,6 +36,10 @@ void Lane::noteWaits(Block* block, Timeline* freeing) {
             await(*earlier);
         }
     }
+    if (Timeline* own = timeline->continues();
+        own != nullptr && afterOwn && (freeing != nullptr ? !freeing->replays() : timeline->closed())) {
+        await(*own); // Its stream has gone on since the capture.
+    }
     if (block->shared) {
         if (timeline->replays()) { // Its other user may have joined the capture since.
             deferred.await(block, *timeline, timeline->now());
@@ -42,7 +47,7 @@ void Lane::noteWaits(Block* block, Timeline* freeing) {
         std::ranges::for_each(otherUsers_.at(block), [&](const auto& user) { await(*user); });
     }
     if (block->tenure == tenure) {
-        if (freeing == nullptr || (!streamless && freeing != timeline.get())) {
+        if (freeing == nullptr || (afterOwn && !streamless && freeing != timeline.get())) {
             await(*timeline);
         }
         return;
@@ -111,7 +116,7 @@ std::optional<Fence> Lane::share(Block* block, Timeline& user) {
 
 bool Lane::passOn(const Timeline& closed, Timeline& heir) {
     if (timeline.get() != &closed || !closed.closed() || threadsInNeed != 0 || parked_ != nullptr ||
-        !closed.reached(std::max(lastFree, lastDeferred_))) {
+        (closed.replays() && arena.live().size() != 0) || !closed.reached(std::max(lastFree, lastDeferred_))) {
         return false;
     }
     if (const std::size_t own = arena.live().size() - inherited_; own != 0 && !closed.ended()) {

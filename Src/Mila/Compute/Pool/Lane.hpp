@@ -60,8 +60,9 @@ public:
         return block;
     }
 
-    /// Frees a dismissed block after the work now queued on its own timeline, its other users and `freeing`, if any.
-    void free(Block* block, Timeline* freeing) noexcept;
+    /// Frees a dismissed block after the work now queued on its other users, on `freeing` if any, and if `afterOwn` on
+    /// its own timeline.
+    void free(Block* block, Timeline* freeing, bool afterOwn = true) noexcept;
 
     /// Adds memory that is free once the fence has passed. Needs three spare records.
     void receiveAfter(Extent extent, const Fence& fence) noexcept;
@@ -128,7 +129,7 @@ private:
         std::size_t blocks = 0;
     };
 
-    void noteWaits(Block* block, Timeline* freeing);
+    void noteWaits(Block* block, Timeline* freeing, bool afterOwn);
     void park(Block* block, Timeline* freeing) noexcept;
     void release(Block* block) noexcept;
 

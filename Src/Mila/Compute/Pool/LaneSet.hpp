@@ -26,12 +26,13 @@ public:
     [[nodiscard]] Iterator begin() const noexcept { return Iterator(first_.load(std::memory_order_acquire)); }
     [[nodiscard]] static Iterator end() noexcept { return Iterator(nullptr); }
 
-    /// The timeline's lane. A new timeline takes over the lane of one that has closed, if there is one.
+    /// The timeline's lane. A new timeline takes over the lane of one that has closed, if there is one. A graph
+    /// would keep all that is in it, and so takes only an empty one.
     Lane& open(const Pool* pool, Timeline& timeline, Lane::Kind kind, Timeline& everything) {
         if (const std::scoped_lock lock(mutex_); byTimeline_.contains(&timeline)) {
             return *byTimeline_[&timeline];
         }
-        const auto [lane, closed] = findVacant();
+        const auto [lane, closed] = findVacant(timeline.replays());
         const std::scoped_lock lock(mutex_);
         const auto [entry, fresh] = byTimeline_.try_emplace(&timeline);
         if (fresh) {
@@ -154,12 +155,15 @@ private:
         return fresh;
     }
 
-    std::pair<Lane*, std::shared_ptr<Timeline>> findVacant() {
+    std::pair<Lane*, std::shared_ptr<Timeline>> findVacant(bool empty) {
         for (Lane& lane : *this) {
-            if (lane.streamless || !hasClosed(lane)) {
+            if (lane.streamless || (empty && lane.arena.heap().bytes() != 0) || !hasClosed(lane)) {
                 continue;
             }
             const Fence fence = lane.freeFence();
+            if (fence.timeline->replays() && lane.arena.live().size() != 0) {
+                continue;
+            }
             if (fence.timeline->poll(fence.timeline->now()) == Timeline::Progress::reached || fence.passed()) {
                 return {&lane, fence.timeline};
             }

@@ -117,6 +117,13 @@ Lane& Pool::laneOf(Timeline& timeline) {
     if (Lane* lane = cachedLane(timeline)) {
         return *lane;
     }
+    if (timeline.replays()) {
+        for (Lane& vacant : lanes_) {
+            if (!vacant.streamless && vacant.spareBytes() != 0 && lanes_.hasClosed(vacant)) {
+                recall(vacant, true);
+            }
+        }
+    }
     Lane& lane = lanes_.open(
         this, timeline, reuse_ == Reuse::inOrder ? Lane::Kind::inOrder : Lane::Kind::afterCompletion, *everything_);
     if (layout_ != Layout::exact) { // Which must never take the fast path.
@@ -139,15 +146,15 @@ Lane& Pool::enter(Timeline& timeline) {
     }
 }
 
-void Pool::free(void* pointer, std::size_t bytes, Timeline* freeing) noexcept {
+void Pool::free(void* pointer, std::size_t bytes, Timeline* freeing, bool afterOwn) noexcept {
     std::optional<std::size_t> otherSize;
     const auto freeBlock = [&](Lane& home, Block** link) {
         if (!hasSize(**link, bytes)) {
             otherSize = (*link)->requested;
             return;
         }
-        processWide<Recorder>().freed(pointer, freeing != nullptr ? *freeing : *home.timeline);
-        home.free(home.dismiss(link), freeing);
+        processWide<Recorder>().freed(name_, pointer, freeing != nullptr ? *freeing : *home.timeline);
+        home.free(home.dismiss(link), freeing, afterOwn);
     };
     if (pointer == nullptr) {
         return;
@@ -236,6 +243,18 @@ void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit
         const Lane::Guard guard(lane.lock);
         lane.arena.live().forEach([&](const Block& block) { visit(toPointer(block.key), block.requested); });
     }
+}
+
+void Pool::recordLiveBlocks() {
+    ForkGuard::forEachOwner(typeid(Pool), [](void* owner) {
+        Pool& pool = *static_cast<Pool*>(owner);
+        for (Lane& lane : pool.lanes_) {
+            const Lane::Guard guard(lane.lock);
+            lane.arena.live().forEach([&](const Block& block) {
+                processWide<Recorder>().allocated(pool.name_, toPointer(block.key), block.requested, *lane.timeline);
+            });
+        }
+    });
 }
 
 // A source that the child loses may hold these locks over a driver's call, and the driver has locks of its own

@@ -88,6 +88,11 @@ public:
     /// A pointer that is not live, or a wrong size, is reported and ignored.
     void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept { free(pointer, bytes, &timeline); }
 
+    /// The same, where `timeline` is known to follow the block's work on its own.
+    void deallocateOnTimelineAlone(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+        free(pointer, bytes, &timeline, false);
+    }
+
     /// The same, after the work on the block's own timeline alone.
     void deallocateOnOwnTimeline(void* pointer, std::size_t bytes) noexcept { free(pointer, bytes, nullptr); }
 
@@ -131,6 +136,9 @@ public:
 
     /// Calls `visit(pointer, bytes)` for each live block. `visit` must not call the pool.
     void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
+
+    /// Tells the recorder of every pool's live blocks.
+    static void recordLiveBlocks();
 
     [[nodiscard]] const std::string& name() const noexcept { return name_; }
     [[nodiscard]] Timeline& everything() const noexcept { return *everything_; }
@@ -190,7 +198,7 @@ private:
     [[nodiscard, gnu::cold]] Lane* streamlessLane(const Timeline& timeline) const noexcept;
     Lane& laneOf(Timeline& timeline);
     Lane& enter(Timeline& timeline);
-    void free(void* pointer, std::size_t bytes, Timeline* freeing) noexcept;
+    void free(void* pointer, std::size_t bytes, Timeline* freeing, bool afterOwn = true) noexcept;
     void beforeFork() noexcept;
     void afterFork(bool inChild) noexcept;
     void* serve(const Request& request, bool underPressure = false);

@@ -88,7 +88,7 @@ void Pool::extend(void* pointer, std::size_t bytes) {
     {
         const Lane::Guard guard(lane->lock);
         lane->liveBytes.add(bytes - std::exchange(block->requested, bytes));
-        processWide<Recorder>().freed(pointer, *lane->timeline);
+        processWide<Recorder>().freed(name_, pointer, *lane->timeline);
         processWide<Recorder>().allocated(name_, pointer, bytes, *lane->timeline);
     }
     watchPeak(*lane);

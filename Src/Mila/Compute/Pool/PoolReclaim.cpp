@@ -1,6 +1,7 @@
 // How a pool gives memory back: on request, when memory runs out, and when the source has lost it.
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
 
 #include <chrono>
 
@@ -219,6 +220,9 @@ void Pool::releaseAll() noexcept {
             std::vector<std::unique_ptr<Stitch>> stitches;
             {
                 const Lane::Guard guard(lane.lock);
+                lane.arena.live().forEach([&](const Block& block) {
+                    processWide<Recorder>().freed(name_, toPointer(block.key), *lane.timeline);
+                });
                 stitches = std::move(lane.arena.stitches()).release();
                 lane.clear();
             }

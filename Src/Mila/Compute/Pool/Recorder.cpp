@@ -1,6 +1,7 @@
 #include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Pool/Diversions.hpp>
+#include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
 
@@ -153,17 +154,20 @@ std::size_t Recorder::Session::numberOf(const Timeline& timeline) {
 void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes,
                          const Timeline& timeline) noexcept {
     record([&](Session& session) {
+        if (session.live.contains({&pool, pointer})) { // It was made as the recording began.
+            return;
+        }
         const std::size_t memory = session.numberOf('m', session.pools, pool);
         const std::size_t budget =
             currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
         session.unwritten += fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget);
-        session.live[pointer] = session.allocations++;
+        session.live[{&pool, pointer}] = session.allocations++;
     });
 }
 
-void Recorder::freed(const void* pointer, const Timeline& timeline) noexcept {
+void Recorder::freed(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept {
     record([&](Session& session) {
-        if (const auto block = session.live.extract(pointer)) {
+        if (const auto block = session.live.extract({&pool, pointer})) {
             session.unwritten += fmt::format("f {} {}\n", block.mapped(), session.numberOf(timeline));
         }
     });
@@ -175,7 +179,11 @@ void Recorder::stepEnded() noexcept {
 
 } // namespace Detail
 
-void startRecording(const std::string& path) { Detail::processWide<Detail::Recorder>().start(path); }
+void startRecording(const std::string& path) {
+    Detail::processWide<Detail::Recorder>().start(path);
+    Pool::recordLiveBlocks();
+}
+
 void stopRecording() noexcept { Detail::processWide<Detail::Recorder>().stop(); }
 void recordStep() noexcept { Detail::processWide<Detail::Recorder>().stepEnded(); }
 

@@ -21,7 +21,7 @@ public:
     void stop() noexcept;
 
     void allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept;
-    void freed(const void* pointer, const Timeline& timeline) noexcept;
+    void freed(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept;
     void stepEnded() noexcept;
 
 private:
@@ -37,7 +37,8 @@ private:
         bool intact = true; ///< No write has failed. After one, more events would leave a gap.
         std::string unwritten;
         std::size_t allocations = 0;
-        std::unordered_map<const void*, std::size_t> live;
+        std::map<std::pair<const void*, const void*>, std::size_t>
+            live; ///< By pool and address: two dry runs have the same.
         std::vector<std::weak_ptr<const Timeline>> streams; ///< By number.
         std::unordered_map<const Timeline*, std::size_t> numbers;
         Names pools;

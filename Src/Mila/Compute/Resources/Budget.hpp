@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
@@ -78,7 +79,7 @@ public:
 private:
     /// Some of the live blocks, so that threads seldom meet.
     struct alignas(64) Shard {
-        std::mutex mutex;
+        Detail::SpinLock mutex;
         std::unordered_map<const void*, std::size_t> blocks;
     };
 

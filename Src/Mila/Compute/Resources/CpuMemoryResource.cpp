@@ -68,8 +68,9 @@ struct CpuPool {
     Pool pool{poolSettings<CpuMemoryResource>("CPU memory"), source()};
 };
 
-// Before any thread can fork while another is half-way through making these.
-[[gnu::constructor]] void makeCpuPool() { processWide<CpuPool>(); }
+// Before any thread can fork while another is half-way through making these. And before the program's own fork
+// handlers, so that those take their locks first, as they do with `malloc`.
+[[gnu::constructor(101)]] void makeCpuPool() { processWide<CpuPool>(); }
 
 } // namespace
 

@@ -62,18 +62,27 @@ struct Meaning {
     bool ambiguous = false; ///< It is a default stream, and another device is current. Both count.
     std::optional<ResolvedStream> ofCurrentDevice;
     std::vector<std::shared_ptr<Timeline>> graphs; ///< For a call without a stream: what its thread is capturing.
+    bool freed = false;
 };
 
 constexpr const char* unseenCapture =
     "a call without a stream cannot tell which graph its thread is capturing, so that capture has failed: pass the stream";
 
-/// Notes the users of a block that is about to be freed. Empty if that could not be done.
-std::optional<Meaning> prepareFree(Pool& pool, const void* block, const StreamRef& stream,
-                                   const Context& context) noexcept {
+/// Frees a block that only the named stream has used, and else notes its users. Empty if that could not be done.
+std::optional<Meaning> beginFree(Pool& pool, void* block, std::size_t bytes, const StreamRef& stream,
+                                 const Context& context) noexcept {
     for (int attempt = 0; attempt < 2; ++attempt) {
         try {
             Meaning meaning(stream, context);
-            if (!meaning.plain()) {
+            if (meaning.plain() && pool.tryDeallocate(block, bytes, *meaning.named->timeline)) {
+                meaning.freed = true;
+                return meaning;
+            }
+            if (meaning.named) { // The block has other streams, and one of those may be capturing.
+                meaning.graphs = processWide<Captures>().ofThisThread();
+                std::erase(meaning.graphs, meaning.named->timeline);
+            }
+            if (!meaning.plain() || !meaning.graphs.empty()) {
                 meaning.markUsers(pool, block);
             }
             if (meaning.failUnseenCapture()) {
@@ -192,7 +201,7 @@ void CudaPool::extend(void* pointer, std::size_t bytes) {
     pool_.extend(pointer, bytes);
 }
 
-void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept {
+void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& stream, bool afterOwn) noexcept {
     if (forked() || pointer == nullptr) {
         return;
     }
@@ -201,10 +210,11 @@ void CudaPool::deallocate(void* pointer, std::size_t bytes, const StreamRef& str
     }
     const Context* context = source_->context();
     const auto meaning =
-        context != nullptr && context->alive() ? prepareFree(pool_, pointer, stream, *context) : std::nullopt;
+        context != nullptr && context->alive() ? beginFree(pool_, pointer, bytes, stream, *context) : std::nullopt;
     Timeline& timeline = meaning && meaning->named ? *meaning->named->timeline : pool_.everything();
-    if (!pool_.tryDeallocate(pointer, bytes, timeline)) {
-        pool_.deallocate(pointer, bytes, timeline);
+    if (!(meaning && meaning->freed) && !pool_.tryDeallocate(pointer, bytes, timeline)) {
+        afterOwn ? pool_.deallocate(pointer, bytes, timeline)
+                 : pool_.deallocateOnTimelineAlone(pointer, bytes, timeline);
     }
     if (meaning && meaning->named) {
         meaning->forEachStream([](const ResolvedStream& each) { each.afterCall(true); });

@@ -31,7 +31,7 @@ public:
     void* allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream);
     void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream);
     void extend(void* pointer, std::size_t bytes);
-    void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream) noexcept;
+    void deallocate(void* pointer, std::size_t bytes, const StreamRef& stream, bool afterOwn = true) noexcept;
 
     /// Frees a block after the work on the stream that it was made on, and on those that were recorded.
     void deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept;

@@ -27,6 +27,12 @@ public:
         }
     }
 
+    /// Frees a block as RMM and `cudaFreeAsync` do: `stream` must already follow its work on the stream that it was
+    /// made on.
+    void deallocateOnStreamAlone(void* pointer, std::size_t bytes, const StreamRef& stream) const noexcept {
+        cuda_->deallocate(pointer, bytes, stream, false);
+    }
+
     /// Frees a block as PyTorch and CuPy do: after the work on the stream that it was made on, and on those that were
     /// recorded. No handle is used, so that stream may be gone. `likely` only makes a right guess faster.
     void deallocateOnOwnStream(void* pointer, std::size_t bytes, const StreamRef& likely = {}) const noexcept {

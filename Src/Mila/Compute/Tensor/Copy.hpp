@@ -28,7 +28,10 @@ void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const Stream
     constexpr Place source = placeOf<From>();
     constexpr Place target = placeOf<To>();
     if constexpr (std::min(source, target) == Place::pageable && !onCuda<From> && !onCuda<To>) {
-        awaitIfPinned({source == Place::pageable ? from : to, target == Place::pageable ? to : from}, stream);
+        using Memory = std::span<const std::byte>;
+        awaitIfPinned({source == Place::pageable ? plan.spanAt(from, &CopyPlan::Axis::fromStep) : Memory(),
+                       target == Place::pageable ? plan.spanAt(to, &CopyPlan::Axis::toStep) : Memory()},
+                      stream);
     }
     if constexpr (source == Place::pageable && target == Place::pageable) {
         copyOnHost(from, to, plan);
@@ -126,7 +129,7 @@ struct Fill {
         if constexpr (onCuda<R>) {
             fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
         } else if constexpr (IsHostMemoryResource<R>) {
-            awaitIfPinned({out}, stream);
+            awaitIfPinned({std::span(out, target.spannedBytes())}, stream);
             fillOnHost(out, plan, sizeof(T), [&value](std::byte* start, const CopyPlan& part) {
                 const std::size_t count = part.runBytes / sizeof(T);
                 CopyPlan::forEachOffset(part.axes, [start, count, value](std::size_t /*in*/, std::size_t at) {

@@ -32,6 +32,15 @@ struct CopyPlan {
         return reduce(std::move(axes), elementBits<typename To::value_type>);
     }
 
+    /// From one side's first byte to just past its last.
+    [[nodiscard]] std::span<const std::byte> spanAt(const std::byte* start, std::size_t Axis::* step) const noexcept {
+        std::size_t size = runBytes;
+        for (const Axis& axis : axes) {
+            size += (axis.count - 1) * axis.*step;
+        }
+        return {start, size};
+    }
+
     /// Calls `visit(fromOffset, toOffset)` for each combination of the axes.
     template <class Visitor>
     static void forEachOffset(std::span<const Axis> axes, const Visitor& visit, std::size_t from = 0,

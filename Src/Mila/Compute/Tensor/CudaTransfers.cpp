@@ -181,12 +181,15 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
     queue.refuseCapture();
     // Memory that was given as pageable may be pinned. Then the driver reads it later, and queued work may write it.
     Bytes& host = from.place == Place::pageable ? from : to;
-    const auto pinned = known.place != Place::pinned ? CudaMemory::at(host.start) : std::nullopt;
+    const auto pinned =
+        known.place != Place::pinned
+            ? CudaMemory::within(plan.spanAt(host.start, &host == &from ? &Axis::fromStep : &Axis::toStep))
+            : std::nullopt;
     host.pageLocked = host.pageLocked || pinned;
     if (pinned && !plan.axes.empty()) {
         queue.wait();
     }
-    const bool inOneRange = !pinned || toAddress(host.start) + plan.runBytes <= pinned->end; // As the driver needs.
+    const bool inOneRange = !pinned || pinned->whole; // As the driver needs.
     if (known.place == Place::pinned) {
         queue.wait();
         copyOnHost(from.start, to.start, plan);

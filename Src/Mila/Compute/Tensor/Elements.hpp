@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Tensor/NumberFormats.hpp>
 
+#include <cassert>
 #include <climits>
 #include <concepts>
 #include <cstddef>
@@ -26,7 +27,9 @@ template <class Format, class Word, std::size_t Width = sizeof(Word) * CHAR_BIT>
         : bits(static_cast<Word>(Width == 4 ? code & 0xF : code)) {}
     template <std::integral Bits>
     MILA_COMPUTE_ANYWHERE constexpr EncodedNumber(std::initializer_list<Bits> code) noexcept
-        : EncodedNumber(*code.begin()) {}
+        : EncodedNumber(*code.begin()) {
+        assert(code.size() == 1);
+    }
 
     /// The value, exactly.
     MILA_COMPUTE_ANYWHERE constexpr operator float() const noexcept { return Format::decode(bits); }

@@ -28,7 +28,7 @@ void load(const std::filesystem::path& path, std::uint64_t offset, To&& to, cons
         if constexpr (Detail::onCuda<R>) {
             Detail::loadWithCuda(file, offset, {out, Detail::placeOf<R>()}, bytes, stream, progress);
         } else if constexpr (IsHostMemoryResource<R>) {
-            Detail::awaitIfPinned({out}, stream);
+            Detail::awaitIfPinned({std::span(out, bytes)}, stream);
             Detail::loadOnHost(file, offset, {out, bytes}, progress);
         } else {
             const auto relay = Detail::hostTemporary(std::min(bytes, Detail::relayBytes));

@@ -158,17 +158,50 @@ private:
     std::array<std::size_t, runsInFlight> runEnds_{};
 };
 
+/// Slice by slice through pageable memory, for when none can be pinned.
+void relayUnpinned(Ring::Way way, const std::byte* deviceMemory, std::size_t bytes, const SliceCopy& copy,
+                   const Progress& progress) {
+    const auto channel = takeChannel(deviceOf(deviceMemory));
+    const ContextScope scope(*channel->context);
+    std::vector<std::byte> relay(std::min(bytes, relayBytes));
+    for (std::size_t at = 0; at < bytes; at += relay.size()) {
+        const std::size_t count = std::min(relay.size(), bytes - at);
+        const Address host = toAddress(relay.data());
+        const Address device = toAddress(deviceMemory + at);
+        const bool up = way == Ring::Way::toDevice;
+        up ? copy(relay.data(), at, count) : void();
+        check(scope->MemcpyAsync(up ? device : host, up ? host : device, count, channel->stream.get()),
+              "cuMemcpyAsync");
+        channel->stream.synchronize();
+        up ? void() : copy(relay.data(), at, count);
+        if (progress && at + count < bytes) {
+            progress(at + count, bytes);
+        }
+    }
+}
+
+void stage(Ring::Way way, const std::byte* deviceMemory, std::size_t bytes, const SliceCopy& copy,
+           const Progress& progress) {
+    std::optional<Ring> ring;
+    try {
+        ring.emplace(way, deviceMemory, bytes);
+    } catch (const OutOfMemory&) {
+        return relayUnpinned(way, deviceMemory, bytes, copy, progress);
+    }
+    ring->run(copy, progress);
+}
+
 } // namespace
 
 void stageToDevice(const SliceCopy& source, std::byte* to, std::size_t bytes, const Progress& progress) {
-    Ring(Ring::Way::toDevice, to, bytes).run(source, progress);
+    stage(Ring::Way::toDevice, to, bytes, source, progress);
 }
 
 void stageToHost(const std::byte* from, std::byte* to, std::size_t bytes) {
     const auto drain = [to](std::byte* pinned, std::size_t offset, std::size_t count) {
         System::copyPastCache(to + offset, pinned, count);
     };
-    Ring(Ring::Way::toHost, from, bytes).run(drain, {});
+    stage(Ring::Way::toHost, from, bytes, drain, {});
 }
 
 } // namespace Mila::Dnn::Compute::Detail
