@@ -7,7 +7,7 @@ StreamLink::StreamLink(CUstream_st* handle, const Context& context, std::shared_
     : timeline_(std::move(timeline)), handle_(handle), context_(&context), driver_(&driver()),
       notReset_([](const Context& own) { return own.notReset(); }) {}
 
-bool StreamLink::direct(const Context* memory) noexcept {
+bool StreamLink::direct(const Context* memory) const noexcept {
     if (!context_->notReset() || (memory != context_ && (memory == nullptr || !memory->notReset()))) [[unlikely]] {
         return false;
     }
@@ -16,7 +16,7 @@ bool StreamLink::direct(const Context* memory) noexcept {
         driver_->CtxGetCurrent(&current);
         return open() && (current == context_->handle || current == nullptr);
     }
-    const BiasedLock::Guard guard(lock_);
+
     CUstreamCaptureStatus status{};
     return open() && static_cast<const StreamTimeline&>(*timeline_).undisturbed() &&
            driver_->StreamIsCapturing(handle_, &status) == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_NONE;

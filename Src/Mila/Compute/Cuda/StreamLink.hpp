@@ -1,7 +1,10 @@
 #pragma once
 
 #include <Mila/Compute/Platform/BiasedLock.hpp>
+#include <Mila/Compute/Pool/Address.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
+
+#include <optional>
 
 struct CUstream_st;
 
@@ -13,11 +16,29 @@ struct Driver;
 /// What a `Stream` shares with the references to it, which may outlive it on any thread.
 class StreamLink {
 public:
-    StreamLink(CUstream_st* handle, const Context& context, std::shared_ptr<Timeline> timeline);
+    /// Keeps the handle valid for the question of a fast path.
+    class Question {
+    public:
+        [[gnu::always_inline]] Question(StreamLink& link, const Context* memory) noexcept
+            : link_(&link), memory_(memory) {
+            if (toAddress(link.handle_) != legacyHandle) { // Which is always valid, and which threads share.
+                handleStays_.emplace(link.lock_);
+            }
+        }
 
-    /// Whether a call on memory of the context `memory` may go straight to the timeline's lane: the stream exists and
-    /// is not capturing, no device was reset, and no fence is wanted. It takes no lock of the driver's.
-    [[nodiscard]] bool direct(const Context* memory) noexcept;
+        /// Whether a call on memory of that context may go straight to the timeline's lane: the stream exists and is
+        /// not capturing, no device was reset, and no fence is wanted. It takes no lock of the driver's.
+        [[gnu::always_inline]] bool operator()() const noexcept { return link_->direct(memory_); }
+
+    private:
+        static constexpr Address legacyHandle = 1;
+
+        const StreamLink* link_;
+        const Context* memory_;
+        std::optional<BiasedLock::Guard> handleStays_;
+    };
+
+    StreamLink(CUstream_st* handle, const Context& context, std::shared_ptr<Timeline> timeline);
 
     /// The handle stays valid while this is held, if the link is open.
     [[nodiscard]] BiasedLock& lock() noexcept { return lock_; }
@@ -33,6 +54,8 @@ public:
     [[nodiscard]] const Context& context() const noexcept { return *context_; }
 
 private:
+    [[nodiscard]] bool direct(const Context* memory) const noexcept;
+
     std::shared_ptr<Timeline> timeline_;
     CUstream_st* handle_;
     const Context* context_;

@@ -26,20 +26,20 @@ struct Extent : Span {
 
 struct Stitch;
 
-/// The record of one span of a heap.
-struct Block : Extent {
+/// The record of one span of a heap. What its neighbours need of it is in its first cache line.
+struct alignas(64) Block : Extent {
     Block* before = nullptr; ///< Neighbours by address. An edge block stands at each end.
     Block* after = nullptr;
     Block* next = nullptr; ///< In the bin, the table's bucket or the spare list.
     Block** link = nullptr; ///< What points at it in the bin.
-    Address key = 0; ///< The address that the user holds.
-    std::size_t requested = 0;
-    Stitch* stitch = nullptr; ///< Set on the first piece of a stitched allocation.
-    std::uint64_t freedAt = 0; ///< Its own lane's ticket at the last free that may concern it.
     std::uint16_t bin = 0;
     bool free = false;
     bool shared = false; ///< Also used on other streams.
     std::uint32_t tenure = 0; ///< Of its lane, when it was made.
+    Address key = 0; ///< The address that the user holds.
+    std::size_t requested = 0;
+    Stitch* stitch = nullptr; ///< Set on the first piece of a stitched allocation.
+    std::uint64_t freedAt = 0; ///< Its own lane's ticket at the last free that may concern it.
     std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
     std::shared_ptr<Timeline> freedOn; ///< Only while its lane has it parked.
 };

@@ -26,6 +26,11 @@ public:
         link(block);
     }
 
+    /// Readies the cache for inserting a block with that key.
+    [[gnu::always_inline]] void prefetch(Address key) const noexcept {
+        __builtin_prefetch(&buckets_[bucketOf(key)], 1);
+    }
+
     /// The link that points at the block, or at null if there is none.
     [[gnu::always_inline]] Block** find(Address key) noexcept {
         Block** link = &buckets_[bucketOf(key)];

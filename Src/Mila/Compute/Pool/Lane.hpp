@@ -15,7 +15,8 @@ struct Range;
 /// One timeline's share of a pool.
 ///
 /// Work on that timeline may use a free block of the arena at once. Anyone else must first see
-/// `lastFree` reached. No driver is ever called with the lock held. Calls need the lock, unless they say otherwise.
+/// `lastFree` reached. With the lock held, no call is made that the driver could hold up. Calls need the lock, unless
+/// they say otherwise.
 ///
 /// When its timeline has closed, a lane may pass to another. That starts a new *tenure*. Blocks that are still live
 /// from an earlier tenure are *inherited*, and their frees wait for the timeline that they were made on.

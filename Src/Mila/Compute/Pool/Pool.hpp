@@ -38,8 +38,11 @@ public:
     Pool& operator=(const Pool&) = delete;
     ~Pool();
 
-    /// The fast path of `allocate`. Null where the slow path is needed.
-    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline) {
+    /// The fast path of `allocate`. Null where the slow path is needed, or `allowed()` says no. That must take no lock.
+    /// It is asked half-way, so that the records which the call needs next reach the cache meanwhile.
+    template <class Allowed = std::true_type>
+    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline,
+                                             Allowed allowed = {}) {
         Detail::Lane* lane = fastLane(timeline);
         if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment))
             [[unlikely]] {
@@ -53,14 +56,21 @@ public:
             if (block == nullptr) [[unlikely]] {
                 return nullptr;
             }
+            lane->arena.live().prefetch(block->key);
+            if (!allowed()) [[unlikely]] {
+                lane->arena.give(block);
+                return nullptr;
+            }
             pointer = lane->admit(block, bytes);
         }
         watchPeak(*lane);
         return pointer;
     }
 
-    /// The fast path of `deallocate`. False where the slow path is needed.
-    [[gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+    /// The same for `deallocate`. False where the slow path is needed.
+    template <class Allowed = std::true_type>
+    [[gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline,
+                                              Allowed allowed = {}) noexcept {
         Detail::Lane* lane = fastLane(timeline);
         if (lane == nullptr) [[unlikely]] {
             return false;
@@ -69,6 +79,11 @@ public:
         Detail::Block** link = lane->arena.live().find(Detail::toAddress(pointer));
         if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || (*link)->tenure != lane->tenure ||
             lane->timeline.get() != &timeline) [[unlikely]] {
+            return false;
+        }
+        __builtin_prefetch((*link)->before, 1);
+        __builtin_prefetch((*link)->after, 1);
+        if (!allowed()) [[unlikely]] {
             return false;
         }
         if (lane->inOrder) [[likely]] {

@@ -247,7 +247,9 @@ void CudaPool::clearBacklogs() noexcept {
 }
 
 void CudaPool::recordUse(const void* pointer, const StreamRef& stream, bool order) {
-    if (Timeline* timeline = direct(stream); timeline != nullptr && (!pool_.recordUse(pointer, *timeline) || !order)) {
+    const bool direct =
+        stream.link() != nullptr && !pool_.diverted() && StreamLink::Question(*stream.link(), context())();
+    if (direct && (!pool_.recordUse(pointer, *stream.timeline()) || !order)) {
         return;
     }
     const Meaning meaning(stream, enter());

@@ -36,12 +36,23 @@ public:
     /// Frees a block after the work on the stream that it was made on, and on those that were recorded.
     void deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept;
 
-    /// The timeline of a `Stream`, if a call on it may take the fast path.
-    [[nodiscard, gnu::always_inline]] Timeline* direct(const StreamRef& stream) const noexcept {
-        StreamLink* link = stream.link();
-        return link != nullptr && !pool_.diverted() && link->direct(context_->load(std::memory_order_acquire))
-                   ? &link->timeline()
-                   : nullptr;
+    /// The fast paths for a `Stream`. They fail for any other.
+    [[nodiscard, gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment,
+                                                        const StreamRef& stream) {
+        if (stream.link() == nullptr || pool_.diverted()) {
+            return nullptr;
+        }
+        const StreamLink::Question direct(*stream.link(), context());
+        return pool_.tryAllocate(bytes, alignment, stream.link()->timeline(), std::cref(direct));
+    }
+
+    [[nodiscard, gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes,
+                                                         const StreamRef& stream) noexcept {
+        if (stream.link() == nullptr || pool_.diverted()) {
+            return false;
+        }
+        const StreamLink::Question direct(*stream.link(), context());
+        return pool_.tryDeallocate(pointer, bytes, stream.link()->timeline(), std::cref(direct));
     }
 
     /// The fast paths for a raw handle. They fail where a lock of the driver's would be needed.
@@ -67,6 +78,7 @@ public:
     [[nodiscard]] int device() const noexcept { return device_; }
 
 private:
+    [[nodiscard]] const Context* context() const noexcept { return context_->load(std::memory_order_acquire); }
     const Context& enter();
     template <class Take> void* allocateBy(const StreamRef& stream, const Take& take);
     void clearBacklog() noexcept;

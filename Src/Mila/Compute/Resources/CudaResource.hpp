@@ -13,16 +13,14 @@ public:
     /// A block for work on `stream`. While the card has room, a call for device memory waits for no work.
     [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream,
                                                           std::size_t alignment = 1) const {
-        Timeline* timeline = cuda_->direct(stream);
-        void* pointer = timeline != nullptr ? pool().tryAllocate(bytes, alignment, *timeline) : nullptr;
+        void* pointer = cuda_->tryAllocate(bytes, alignment, stream);
         return pointer != nullptr ? pointer : cuda_->allocate(bytes, alignment, stream);
     }
 
     /// Frees a block after the work that is queued on `stream` and on the block's own. It waits for neither.
     [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
                                                 std::size_t /*alignment*/ = 1) const noexcept {
-        if (Timeline* timeline = cuda_->direct(stream);
-            timeline == nullptr || !pool().tryDeallocate(pointer, bytes, *timeline)) [[unlikely]] {
+        if (!cuda_->tryDeallocate(pointer, bytes, stream)) [[unlikely]] {
             cuda_->deallocate(pointer, bytes, stream);
         }
     }
@@ -44,16 +42,14 @@ public:
     /// As `allocateAsync`, but null where that might wait for the device or the driver. It is for callers that hold
     /// a lock which the device's callbacks need, such as Python's.
     [[nodiscard]] void* tryAllocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        Timeline* timeline = cuda_->direct(stream);
-        return timeline != nullptr ? pool().tryAllocate(bytes, alignment, *timeline)
-                                   : cuda_->tryAllocateRaw(bytes, alignment, stream);
+        return stream.link() != nullptr ? cuda_->tryAllocate(bytes, alignment, stream)
+                                        : cuda_->tryAllocateRaw(bytes, alignment, stream);
     }
 
     /// The same for `deallocateAsync`. After false, the block is still live.
     [[nodiscard]] bool tryDeallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream) const noexcept {
-        Timeline* timeline = cuda_->direct(stream);
-        return timeline != nullptr ? pool().tryDeallocate(pointer, bytes, *timeline)
-                                   : cuda_->tryDeallocateRaw(pointer, bytes, stream);
+        return stream.link() != nullptr ? cuda_->tryDeallocate(pointer, bytes, stream)
+                                        : cuda_->tryDeallocateRaw(pointer, bytes, stream);
     }
 
     /// As `cudaMalloc`: the block is good on any stream at once.
