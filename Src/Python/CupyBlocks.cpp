@@ -1,53 +1,14 @@
 // CuPy's allocator. It runs for every array, and ctypes alone would take longer than CuPy's whole call.
-#include <pyconfig.h>
-#ifndef Py_GIL_DISABLED
-#define Py_LIMITED_API 0x030A0000
-#endif
-#include <Python.h>
+#include "Interpreter.hpp"
 
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
-
-#include <cxxabi.h>
-#include <unistd.h>
 
 #include <map>
 
 using namespace Mila::Dnn::Compute;
+using namespace Mila::Python;
 
 namespace {
-
-/// Python has an exception set.
-struct Raised {};
-
-using Object = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
-
-Object owned(PyObject* result) { return result != nullptr ? Object(result) : throw Raised(); }
-
-template <class... Objects> Object call(PyObject* function, const Objects&... arguments) {
-    return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
-}
-
-/// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.
-/// Warm calls do without it: among busy threads, getting the lock back takes many times as long as they do.
-class Unlocked {
-public:
-    Unlocked() = default;
-    Unlocked(const Unlocked&) = delete;
-    Unlocked& operator=(const Unlocked&) = delete;
-
-    ~Unlocked() {
-        try {
-            PyEval_RestoreThread(state_);
-        } catch (const abi::__forced_unwind&) { // Python is exiting and ends this thread, which must not unwind.
-            for (;;) {
-                pause();
-            }
-        }
-    }
-
-private:
-    PyThreadState* state_ = PyEval_SaveThread();
-};
 
 /// What CuPy has on one device. Python's lock guards it.
 struct Device {
@@ -87,9 +48,62 @@ struct Hooks {
     PyObject* tuple;
 };
 
-template <class Number> Number checked(Number converted) {
-    return PyErr_Occurred() == nullptr ? converted : throw Raised();
-}
+/// The streams that CuPy has made. Holding one keeps its handle valid, so it can be adopted. Python's lock guards this.
+class OwnStreams {
+public:
+    struct Entry {
+        Object object;
+        Stream adopted;
+        std::size_t arrays = 0;
+    };
+
+    static OwnStreams& instance() {
+        static auto* const one = new OwnStreams;
+        return *one;
+    }
+
+    /// Counts an array on the stream. Null for a default or an external one.
+    Entry* hold(Hooks hooks, Object stream, CUstream_st* handle) {
+        auto known = all_.find(stream.get());
+        if (known == all_.end()) {
+            if (PyType_IsSubtype(Py_TYPE(stream.get()), reinterpret_cast<PyTypeObject*>(hooks[streamType])) == 0 ||
+                checked(PyLong_AsLong(owned(PyObject_GetAttr(stream.get(), hooks[deviceName])).get())) < 0) {
+                return nullptr;
+            }
+            dropUnused();
+            const PyObject* key = stream.get();
+            Stream adopted = Stream::adopt(handle);
+            known = all_.emplace(key, Entry{std::move(stream), std::move(adopted)}).first;
+        }
+        ++known->second.arrays;
+        return &known->second;
+    }
+
+    void release(Entry& entry) {
+        if (--entry.arrays; unused(entry)) {
+            drop(all_.extract(entry.object.get()));
+        }
+    }
+
+private:
+    using Entries = std::map<const PyObject*, Entry>;
+
+    static bool unused(const Entry& entry) { return entry.arrays == 0 && Py_REFCNT(entry.object.get()) == 1; }
+
+    static void drop(Entries::node_type entry) {
+        const Unlocked unlocked; // The end of an adoption records an event.
+        const Stream ended = std::move(entry.mapped().adopted);
+    }
+
+    void dropUnused() {
+        const auto next = [this] { return std::ranges::find_if(all_, unused, &Entries::value_type::second); };
+        for (auto entry = next(); entry != all_.end(); entry = next()) {
+            drop(all_.extract(entry));
+        }
+    }
+
+    Entries all_;
+};
 
 /// CuPy holds it for as long as an array uses the memory.
 class ArrayMemory {
@@ -97,12 +111,11 @@ public:
     explicit ArrayMemory(Hooks hooks) {
         Object stream = call(hooks[currentStream]);
         void* raw = checked(PyLong_AsVoidPtr(owned(PyObject_GetAttr(stream.get(), hooks[handleName])).get()));
-        auto* handle = static_cast<CUstream_st*>(raw != nullptr ? raw : PyLong_AsVoidPtr(hooks[defaultHandle]));
-        handle_ = StreamRef(handle) == StreamRef(nullptr) ? StreamRef(device_->legacy) : handle;
-        if (handle_.link() == nullptr &&
-            PyType_IsSubtype(Py_TYPE(stream.get()), reinterpret_cast<PyTypeObject*>(hooks[streamType])) != 0 &&
-            checked(PyLong_AsLong(owned(PyObject_GetAttr(stream.get(), hooks[deviceName])).get())) >= 0) {
-            owner_ = std::move(stream);
+        handle_ = static_cast<CUstream_st*>(raw != nullptr ? raw : PyLong_AsVoidPtr(hooks[defaultHandle]));
+        if (handle_ == StreamRef(nullptr)) {
+            handle_ = device_->legacy;
+        } else if (own_ = OwnStreams::instance().hold(hooks, std::move(stream), handle_.get()); own_ != nullptr) {
+            handle_ = own_->adopted;
         }
     }
 
@@ -111,12 +124,15 @@ public:
 
     ~ArrayMemory() {
         device_->live -= charged_;
-        if (!owner_) {
+        if (own_ == nullptr) { // The handle may be gone by now, or mean another thread's stream.
             device_->resource.deallocateOnOwnStream(pointer_, unknownSize, handle_);
-        } else if (!device_->resource.tryDeallocateAsync(pointer_, unknownSize, handle_)) {
+            return;
+        }
+        if (!device_->resource.tryDeallocateAsync(pointer_, unknownSize, handle_)) {
             const Unlocked unlocked;
             device_->resource.deallocateAsync(pointer_, unknownSize, handle_);
         }
+        OwnStreams::instance().release(*own_);
     }
 
     /// False if the pool has run out, or CuPy would pass its own limit. Zero is none.
@@ -143,8 +159,7 @@ public:
 private:
     Device* device_ = &Device::current();
     StreamRef handle_;
-    Object owner_; ///< Of the handle, if that is CuPy's. Any other may be gone at the free, or mean another thread's
-                   ///< stream.
+    OwnStreams::Entry* own_ = nullptr;
     void* pointer_ = nullptr;
     std::size_t charged_ = 0;
 };

@@ -1,4 +1,5 @@
-// Green contexts, which only a real GPU has.
+// Green and other contexts, which only a real GPU has.
+#include <Mila/Compute/Cuda/Context.hpp>
 #include <Support/Cuda.hpp>
 #include <Tensor/CopySuite.hpp>
 
@@ -75,6 +76,29 @@ TEST_F(GreenContextFaults, ItsStreamsCopyAndCapture) {
         name.usable() ? copy(from.view().transposed(), to, name) : graph.launch(stream);
         EXPECT_THAT(contents<int>(to, stream), testing::ElementsAre(0, 3, 1, 4, 2, 5));
     }
+}
+
+using OtherContextFaults = GpuTest;
+
+std::thread::id threadOfHostFunctions() {
+    std::thread::id id;
+    const RawStream stream;
+    EXPECT_CUDA(cudaLaunchHostFunc(
+        stream.get(), [](void* out) { *static_cast<std::thread::id*>(out) = std::this_thread::get_id(); }, &id));
+    EXPECT_CUDA(cudaStreamSynchronize(stream.get()));
+    return id;
+}
+
+TEST_F(OtherContextFaults, ItsStreamsAreRefusedAndItsHostFunctionsHaveTheirOwnThread) {
+    const Stream own;
+    const std::thread::id primarys = threadOfHostFunctions();
+    CUcontext other = nullptr;
+    ASSERT_EQ(unlinked<CUresult(CUcontext*, unsigned, CUdevice)>("cuCtxCreate", 3020)(&other, 0, 0), CUDA_SUCCESS);
+    EXPECT_THAT([] { return Device(0).allocateAsync(1, RawStream()); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr("primary")));
+    // Or the end of that thread would not tell of a reset.
+    EXPECT_TRUE(threadOfHostFunctions() != primarys || !Detail::Context::primary(0).watched);
+    DRIVER(cuCtxDestroy, other);
 }
 
 } // namespace

@@ -177,6 +177,22 @@ assert cupy.cuda.alloc(0).ptr == 0
     passes(CUPY + script, MALLOC_PERTURB_="165")
 
 
+def test_a_cupy_stream_for_each_request_leaves_nothing_behind():
+    passes(
+        CUPY
+        + """
+import weakref
+streams = weakref.WeakSet()
+for _ in range(30):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        streams.add(stream)
+        for _ in range(1000):
+            cupy.empty(64 << 20, cupy.uint8)
+assert len(streams) <= 2 and mila_compute.statistics().peak_held <= 256 << 20
+"""
+    )
+
+
 def test_a_cupy_array_of_a_per_thread_stream_stays_that_threads():
     script = """
 import threading, time

@@ -23,7 +23,10 @@ public:
     ~ScarceMemory() { state.active = false; }
 
     /// Counts a call.
-    static bool strikes() noexcept { return state.active && --state.calls <= 0 && (state.lasting || state.calls == 0); }
+    static bool strikes() noexcept {
+        state.calls -= state.active ? 1 : 0;
+        return state.active && state.calls <= 0 && (state.lasting || state.calls == 0);
+    }
 
     /// Whether any call has failed since the last one began.
     static bool struck() noexcept { return state.calls <= 0; }

@@ -9,6 +9,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <utility>
+
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
@@ -34,7 +36,7 @@ public:
         Holds::node_type own = lift(graph);
         Holds::node_type copied = own ? noteOf(own.mapped()) : Holds::node_type();
         if (!copied) { // The copy gets whatever user objects the graph has.
-            lower(graph, std::move(own));
+            lower(graph, std::exchange(own, {}));
             lock.unlock();
         }
         void* made = make();

@@ -26,6 +26,7 @@
 #include <string>
 #include <system_error>
 #include <thread>
+#include <tuple>
 
 namespace Mila::Dnn::Compute::Detail::System {
 
@@ -63,7 +64,7 @@ void commit(void* start, std::size_t bytes) {
 // A hole with another protection is a mapping of its own, and a process may have only so many.
 void decommit(void* start, std::size_t bytes) noexcept {
     if (madvise(start, bytes, MADV_DONTNEED) != 0) { // Locked memory, or a sandbox.
-        static_cast<void>(mmap(start, bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0));
+        std::ignore = mmap(start, bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0);
     } else if (chargesForWritableSpace()) {
         mprotect(start, bytes, PROT_NONE);
     }

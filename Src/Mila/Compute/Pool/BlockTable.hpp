@@ -28,7 +28,7 @@ public:
 
     /// Readies the cache for inserting a block with that key.
     [[gnu::always_inline]] void prefetch(Address key) const noexcept {
-        __builtin_prefetch(&buckets_[bucketOf(key)], 1);
+        __builtin_prefetch(static_cast<const void*>(&buckets_[bucketOf(key)]), 1);
     }
 
     /// The link that points at the block, or at null if there is none.

@@ -74,7 +74,7 @@ std::optional<Meaning> beginFree(Pool& pool, void* block, std::size_t bytes, con
     for (int attempt = 0; attempt < 2; ++attempt) {
         try {
             Meaning meaning(stream, context);
-            if (meaning.plain() && pool.tryDeallocate(block, bytes, *meaning.named->timeline)) {
+            if (meaning.named && meaning.plain() && pool.tryDeallocate(block, bytes, *meaning.named->timeline)) {
                 meaning.freed = true;
                 return meaning;
             }

@@ -86,12 +86,6 @@ public:
     }
     void extend(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const { cuda_->extend(pointer, bytes); }
 
-    /// The pool's figures.
-    [[nodiscard]] MemoryStatistics statistics() const {
-        cuda_->forgetDeadMemory();
-        return PooledResource::statistics();
-    }
-
     /// Waits for the work on freed blocks, and gives all unused memory back.
     void trim() const { cuda_->trim(); }
 
@@ -108,6 +102,7 @@ protected:
     explicit CudaResource(Detail::CudaPool& cuda) noexcept : PooledResource(cuda.pool()), cuda_(&cuda) {}
 
 private:
+    void catchUp() const final { cuda_->forgetDeadMemory(); }
     void* do_allocate(std::size_t bytes, std::size_t alignment) final { return allocate(bytes, alignment); }
     void do_deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/) final {
         deallocate(pointer, bytes);

@@ -30,7 +30,7 @@ public:
     using IsHandle = void;
 
     /// The pool's figures; `resetPeaks` starts their peaks from the present values.
-    [[nodiscard]] MemoryStatistics statistics() const { return pool_->statistics(); }
+    [[nodiscard]] MemoryStatistics statistics() const { return catchUp(), pool_->statistics(); }
     void resetPeaks() const { pool_->resetPeaks(); }
 
     /// The most that the pool may hold. It does not shrink the pool: `trim` does.
@@ -49,6 +49,9 @@ protected:
     explicit PooledResource(Pool& pool) noexcept : pool_(&pool) {}
 
 private:
+    /// Brings the pool up to date with what has happened to its source.
+    virtual void catchUp() const {}
+
     [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept final {
         const auto* pooled = dynamic_cast<const PooledResource*>(&other);
         return pooled != nullptr && pooled->pool_ == pool_;

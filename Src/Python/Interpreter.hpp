@@ -1,0 +1,58 @@
+// Python's objects, errors and lock, for C++.
+#pragma once
+
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED
+#define Py_LIMITED_API 0x030A0000
+#endif
+#include <Python.h>
+
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <memory>
+
+namespace Mila::Python {
+
+/// Python has an exception set.
+struct Raised {};
+
+struct Release {
+    void operator()(PyObject* object) const noexcept { Py_DECREF(object); }
+};
+
+using Object = std::unique_ptr<PyObject, Release>;
+
+template <class Number> Number checked(Number converted) {
+    return PyErr_Occurred() == nullptr ? converted : throw Raised();
+}
+
+inline Object owned(PyObject* result) { return result != nullptr ? Object(result) : throw Raised(); }
+
+template <class... Objects> Object call(PyObject* function, const Objects&... arguments) {
+    return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
+}
+
+/// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.
+/// Warm calls do without it: among busy threads, getting the lock back takes many times as long as they do.
+class Unlocked {
+public:
+    Unlocked() = default;
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+
+    ~Unlocked() {
+        try {
+            PyEval_RestoreThread(state_);
+        } catch (const abi::__forced_unwind&) { // Python is exiting and ends this thread, which must not unwind.
+            for (;;) {
+                pause();
+            }
+        }
+    }
+
+private:
+    PyThreadState* state_ = PyEval_SaveThread();
+};
+
+} // namespace Mila::Python
