@@ -101,6 +101,7 @@ TEST_F(CaptureFaults, TheMemoryOfAFailedCaptureGoesBack) {
 }
 
 TEST_F(CaptureFaults, TheMemoryOfDeadGraphsIsUsedAgainWithoutATrim) {
+    std::async(std::launch::async, [] { static_cast<void>(Bytes(1)); }).get();
     const RawStream raw;
     for (const GraphCalls& calls : {GraphCalls(), GraphCalls::foreign()}) {
         for (int round = 0; round < 40; ++round, std::this_thread::sleep_for(std::chrono::milliseconds(1))) {

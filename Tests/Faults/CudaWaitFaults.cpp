@@ -1,6 +1,8 @@
 // Waits that nobody asked for, and memory that is never used again.
 #include <Support/Cuda.hpp>
 
+#include <thread>
+
 namespace {
 
 using WaitFaults = GpuTest;
@@ -96,6 +98,14 @@ TEST_F(LeakFaults, SoDoThoseThatACallWithoutAStreamHasUsed) {
         fill(Bytes(8 * mebi, {}, stream).view().slice(0, 0, 1), {});
     }
     EXPECT_EQ(Device().statistics().peakHeldBytes, 8 * mebi);
+}
+
+TEST_F(LeakFaults, WhatAThreadThatHasEndedFreedServesThisOne) {
+    const RawStream theirs;
+    std::thread([&] { scribble(Device(), theirs, 8 * mebi); }).join();
+    EXPECT_CUDA(cudaStreamSynchronize(theirs.get()));
+    scribble(Device(), Stream(), 8 * mebi);
+    EXPECT_EQ(Device().statistics().peakHeldBytes, Device().statistics().peakLiveBytes);
 }
 
 TEST_F(LeakFaults, WhatOneRawStreamFreesServesTheNext) {

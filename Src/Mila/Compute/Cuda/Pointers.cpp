@@ -2,18 +2,11 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
-#include <Mila/Compute/Platform/BriefLock.hpp>
+
 #include <Mila/Compute/Platform/Libraries.hpp>
-#include <Mila/Compute/Platform/ProcessObjects.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
-
-/// The driver answers one thread at a time, and puts the others to sleep. Waiting here is quicker.
-struct PointerQueue {
-    static constexpr const char* processName = "PointerQueue";
-    std::mutex mutex;
-};
 
 std::optional<CudaMemory> askAt(Address address, Address begin, Address end) {
     unsigned type = 0;
@@ -42,7 +35,7 @@ std::optional<CudaMemory> CudaMemory::within(std::span<const std::byte> memory) 
     }
     const Address begin = toAddress(memory.data());
     const Address end = begin + memory.size();
-    const auto lock = lockBriefly(processWide<PointerQueue>().mutex);
+
     Address askedPage = 0;
     for (const Address address : {begin, roundUp(begin, System::pageBytes), end - System::pageBytes, end - 1}) {
         if (address >= begin && address < end && address / System::pageBytes > askedPage) {

@@ -150,12 +150,11 @@ StreamTimeline::Recorded StreamTimeline::recordUnlessHeldUp() {
 // A program that launches work between its frees hardly notices an event for each. Only a long run of frees with no
 // time for a launch between them goes without.
 bool StreamTimeline::pauseEarnsFence() noexcept {
-    constexpr std::uint64_t shortestLaunch = 3000;
-    constexpr std::uint64_t fencesForEach = 4;
+    constexpr std::uint64_t ticksForEach = 3000; // Less than any launch takes, and several times an event.
+    constexpr std::uint64_t mostSaved = 128;
     const std::uint64_t now = System::ticks();
-    const std::uint64_t launches = (now - lastFreeAt_.load(std::memory_order_relaxed)) / shortestLaunch;
-    const auto earned = std::min<std::uint64_t>(earned_.load(std::memory_order_relaxed) + launches * fencesForEach,
-                                                Lessons::leastCalls);
+    const std::uint64_t pause = now - lastFreeAt_.load(std::memory_order_relaxed);
+    const std::uint64_t earned = std::min(earned_.load(std::memory_order_relaxed) + pause / ticksForEach, mostSaved);
     lastFreeAt_.store(now, std::memory_order_relaxed);
     earned_.store(earned != 0 ? earned - 1 : 0, std::memory_order_relaxed);
     return earned != 0;

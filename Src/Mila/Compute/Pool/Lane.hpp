@@ -118,8 +118,10 @@ public:
     std::size_t liveAtShare = 0;
     Counter mostNeeded; ///< The most that it has had live when it needed more room.
     std::size_t seat = 0; ///< For a lane without a stream: whose it is.
-    std::weak_ptr<Range> growsInto; ///< This and the next are guarded by the pool's growth mutex.
+    std::weak_ptr<Range> growsInto; ///< This and the next two are guarded by the pool's growth mutex.
     std::size_t allocationsWhenIdle = 0;
+    std::weak_ptr<void>
+        keptFor; ///< The thread that last needed room, while that lives and the lane holds only its own memory.
     Patience patience;
     std::atomic<int> threadsInNeed{0}; ///< While there are any, the lane keeps its timeline.
     std::atomic<const void*> lastThreadInNeed{nullptr};

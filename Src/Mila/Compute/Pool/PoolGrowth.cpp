@@ -1,4 +1,5 @@
 // How a lane gets more room: by stitching its holes, from other lanes, and last from the source.
+#include <Mila/Compute/Platform/PerThread.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/StitchPlan.hpp>
@@ -15,6 +16,10 @@ constexpr std::size_t growthShare = 1024;
 constexpr std::size_t segmentShare = 64;
 
 constexpr std::size_t slackForEachThread = 64 * mebibyte;
+
+struct ThreadLife {
+    std::shared_ptr<void> token = std::make_shared<char>();
+};
 
 } // namespace
 
@@ -34,6 +39,8 @@ void* Pool::supplyAndServe(const Request& request, bool underPressure) {
     }
     try {
         const std::scoped_lock lock(growthMutex_);
+        const auto* thread = perThread<ThreadLife>();
+        lane.keptFor = thread != nullptr ? thread->token : nullptr;
         void* pointer = layout_ == Layout::exact ? serveExactly(request) : serve(request, underPressure);
         const bool gathered = pointer == nullptr && stitches(request.size) && gather(lane);
         pointer = gathered ? serve(request, underPressure) : pointer;

@@ -15,7 +15,7 @@ constexpr auto idleStreamAnswers = 50us;
 /// Whether another thread would only come to take this memory back: it has little, or is allocating now.
 bool wantedElsewhere(LaneSet& lanes, Lane& lane) {
     const void* thread = lane.lastThreadInNeed;
-    if (thread == nullptr || thread == BiasedLock::thisThread() || lanes.hasClosed(lane)) {
+    if (lane.keptFor.expired() || thread == BiasedLock::thisThread() || lanes.hasClosed(lane)) {
         return false;
     }
     if (lane.spareBytes() <= leftToOtherThreads || lane.threadsInNeed > 0) {

@@ -126,6 +126,7 @@ void Pool::recall(Lane& lane, bool onlyReady) {
     }
     const LanePairGuard guard(lane, *unordered_);
     for (Block* hole : lane.arena.holes()) {
+        unordered_->keptFor.reset();
         unordered_->arena.heap().reserveRecords(ExtentHeap::recordsToMove);
         unordered_->receiveAfter(lane.arena.heap().remove(hole, *hole), {lane.timeline, lane.lastFree});
     }
