@@ -5,6 +5,9 @@
 #include <Mila/Compute/Pool/DeferredFrees.hpp>
 #include <Mila/Compute/Pool/Patience.hpp>
 
+#include <optional>
+#include <unordered_map>
+
 namespace Mila::Dnn::Compute {
 class Pool;
 
