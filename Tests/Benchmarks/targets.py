@@ -26,6 +26,7 @@ def higher(table: str, times: float, *rows: str) -> Target:
     return Target(table, f"{times}x the best peer", lambda row: row["Mila"] >= times * max(peers(row)), rows)
 
 
+ONE_STREAM = ("gpt2_train", "llama_finetune_varlen", "llama_generate", "moe_train", "resnet50_multiscale")
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
@@ -34,7 +35,7 @@ FEATURES = (
     *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
 )
 TARGETS = [
-    quicker("warm pair, ns", 5),
+    quicker("warm pair, ns", 5, "Mila", *ONE_STREAM),
     quicker("warm pair, ns", 10),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
