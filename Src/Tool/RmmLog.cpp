@@ -30,11 +30,13 @@ std::string addressOf(const Lines& lines, std::string_view field) {
     return digits.empty() ? "0" : "0x" + digits;
 }
 
+bool isAction(std::string_view field) {
+    return sameWord(field, "allocate") || sameWord(field, "free") || sameWord(field, "allocate failure");
+}
+
 bool hasAction(const std::vector<std::string_view>& fields) {
     constexpr std::size_t leastColumns = 4;
-    return fields.size() >= leastColumns && std::ranges::any_of(fields, [](std::string_view field) {
-               return sameWord(field, "allocate") || sameWord(field, "free") || sameWord(field, "allocate failure");
-           });
+    return fields.size() >= leastColumns && std::ranges::any_of(fields, isAction);
 }
 
 class RmmReader {
@@ -107,8 +109,7 @@ private:
     }
 
     void readRow(const std::vector<std::string_view>& row) {
-        const bool frees = sameWord(row[action_], "free");
-        if (!frees && !sameWord(row[action_], "allocate") && !sameWord(row[action_], "allocate failure")) {
+        if (!isAction(row[action_])) {
             lines_->fail("the action must be `allocate`, `free` or `allocate failure`");
         }
         const std::string stream = streamOf(row);
@@ -116,6 +117,7 @@ private:
             ++builder_->trace.failedAllocations;
             return;
         }
+        const bool frees = sameWord(row[action_], "free");
         const std::uint64_t bytes = lines_->number(row[size_], "a size", Trace::largestBlock);
         const std::string address = addressOf(*lines_, row[pointer_]);
         if (address == "0") { // Null answers a request for nothing.
