@@ -1,8 +1,10 @@
-// The CPU resource: on a trace, with sizes divided by 32 and one byte written in every page, or else on threads.
+// The CPU resource: on a trace, with sizes divided by 32 and one byte written in every page; on a load; or on threads.
+#include <Benchmarks/CpuLoads.hpp>
 #include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
 
 #include <dlfcn.h>
+#include <malloc.h>
 
 namespace {
 
@@ -10,6 +12,13 @@ struct Glibc {
     explicit Glibc(std::size_t /*streams*/) {}
     static void* allocate(std::size_t bytes, std::size_t /*stream*/) { return std::aligned_alloc(64, bytes); }
     static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { std::free(block); }
+};
+
+/// Without our alignment, which would make glibc's small blocks larger than its users' are.
+struct Malloc : Glibc {
+    using Glibc::Glibc;
+    static void* allocate(std::size_t bytes, std::size_t /*stream*/) { return std::malloc(bytes); }
+    static void trim() { malloc_trim(0); }
 };
 
 struct Mimalloc {
@@ -26,6 +35,7 @@ struct Ours {
     explicit Ours(std::size_t /*streams*/) {}
     [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const { return resource.allocate(bytes); }
     void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { resource.deallocate(block, bytes); }
+    void trim() const { resource.trim(); }
     Mila::Dnn::Compute::CpuMemoryResource resource;
 };
 
@@ -33,11 +43,7 @@ template <class Allocator> struct Touching {
     static constexpr std::size_t scale = 32;
 
     [[nodiscard]] void* allocate(std::size_t bytes, std::size_t stream) const {
-        auto* block = static_cast<volatile char*>(allocator.allocate(bytes / scale + 1, stream));
-        for (std::size_t at = 0; at <= bytes / scale; at += 4096) {
-            block[at] = 1;
-        }
-        return const_cast<char*>(block);
+        return touch(allocator.allocate(bytes / scale + 1, stream), bytes / scale + 1);
     }
 
     void deallocate(void* block, std::size_t bytes, std::size_t stream) const {
@@ -65,8 +71,19 @@ template <class Allocator> void benchCpu(std::string_view name, const NamedTrace
 
 } // namespace
 
-/// Takes an allocator's name, and at most one trace. In one process, the first would pay more for its page faults.
+/// Takes `ALLOCATOR [TRACE]`, `load ALLOCATOR LOAD` or `--list`. In one process, the first allocator would pay more for
+/// its page faults.
 int main(int argc, char** argv) {
+    const std::vector<std::string_view> words(argv + 1, argv + argc);
+    if (words.size() == 1 && words[0] == "--list") {
+        printNames(Cpu::loads<Ours>());
+        return 0;
+    }
+    if (words.size() == 3 && words[0] == "load") {
+        require(words[1] != "glibc" && words[1] != "Mila");
+        (words[1] == "glibc" ? Cpu::benchLoad<Malloc> : Cpu::benchLoad<Ours>)(words[1], words[2]);
+        return 0;
+    }
     require(argc != 2 && argc != 3);
     const std::string_view name = argv[1];
     const auto chosen = name == "glibc" ? benchCpu<Glibc> : name == "mimalloc" ? benchCpu<Mimalloc> : benchCpu<Ours>;

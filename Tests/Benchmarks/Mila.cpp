@@ -1,6 +1,6 @@
 // The device pool, through each way that users reach it.
 #define LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
-#include <Benchmarks/Workloads.hpp>
+#include <Benchmarks/SingleRun.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Mila/Compute/Interop/Cccl.hpp>
 #include <Tool/Replay.hpp>
@@ -15,11 +15,18 @@ template <class Resource = CudaDeviceMemoryResource> struct Pooled {
     Pooled() { resource.resetPeaks(); }
     Pooled(const Pooled&) = delete;
     Pooled& operator=(const Pooled&) = delete;
-    ~Pooled() { resource.trim(); }
+    ~Pooled() { trim(); }
+    void trim() const { resource.trim(); }
+    [[nodiscard]] std::uint64_t driverCalls() const { return resource.statistics().driverCalls; }
+    [[nodiscard]] Busy::Held held() const {
+        const MemoryStatistics figures = resource.statistics();
+        return {figures.heldBytes, figures.peakHeldBytes};
+    }
     Resource resource;
 };
 
 template <class Resource = CudaDeviceMemoryResource> struct OnStreams : Pooled<Resource> {
+    using Event = Mila::Dnn::Compute::Event;
     using Pooled<Resource>::resource;
     explicit OnStreams(std::size_t count) : streams(count) {}
     [[gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t stream) {
@@ -80,9 +87,11 @@ struct ByBudget : OnStreams<> {
 
 struct OnRawStreams : Pooled<>, RawStreams {
     using RawStreams::RawStreams;
-    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocateAsync(bytes, streams[stream]); }
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        return resource.allocateAsync(bytes, streams[stream].get());
+    }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
-        resource.deallocateAsync(block, bytes, streams[stream]);
+        resource.deallocateAsync(block, bytes, streams[stream].get());
     }
 };
 
@@ -96,9 +105,9 @@ struct Recorded : OnStreams<> {
 
 struct ByCccl : Pooled<>, RawStreams {
     using RawStreams::RawStreams;
-    void* allocate(std::size_t bytes, std::size_t stream) { return adaptor.allocate(streams[stream], bytes); }
+    void* allocate(std::size_t bytes, std::size_t stream) { return adaptor.allocate(streams[stream].get(), bytes); }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
-        adaptor.deallocate(streams[stream], block, bytes);
+        adaptor.deallocate(streams[stream].get(), block, bytes);
     }
     CcclResource<CudaDeviceMemoryResource> adaptor{resource};
 };
@@ -116,7 +125,6 @@ void compareWithDryRun(const NamedTraces& traces) {
     for (const auto& [name, trace] : traces) {
         const auto real = Mila::Tool::replay(trace, {.dryRun = false, .limit = {}});
         const auto dry = Mila::Tool::replay(trace, {});
-        report("footprint", name, "peak live, GiB", static_cast<double>(real.statistics.peakLiveBytes) / (1 << 30));
         report(
             "footprint", name, "dry run over cudaMemGetInfo, %",
             (static_cast<double>(dry.statistics.peakHeldBytes) / static_cast<double>(real.measuredBytes.value_or(0)) -
@@ -158,12 +166,17 @@ void benchProps() {
 } // namespace
 
 int main(int argc, char** argv) {
+    const SingleRun single(argc, argv);
+    single.offer<OnStreams<>>("Mila");
+    single.offer<OnRawStreams>("Mila raw");
+    single.refuseUnserved();
+
     const NamedTraces traces = readTraces(argc, argv);
-    bench<OnStreams<>>("Mila", traces, manyAllocations);
+    benchOnThreads<OnStreams<>>("Mila", manyAllocations);
     bench<ByAllocator>("Mila allocator", traces, manyAllocations);
     bench<ByBuffer>("Mila buffer", traces, manyAllocations);
     bench<ByBudget>("Mila budget", traces);
-    bench<OnRawStreams>("Mila raw", traces);
+    benchOnThreads<OnRawStreams>("Mila raw");
     bench<ByCccl>("Mila CCCL", traces);
     bench<ByPmr>("Mila pmr", traces);
     benchOther<OnStreams<CudaPinnedMemoryResource>>("Mila", "pinned ", fewAllocations);

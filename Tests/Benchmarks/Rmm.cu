@@ -1,5 +1,5 @@
+#include <Benchmarks/SingleRun.hpp>
 #include <Benchmarks/Sorting.cuh>
-#include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Interop/Thrust.hpp>
 
 #include <rmm/exec_policy.hpp>
@@ -14,9 +14,11 @@ namespace {
 
 template <class Resource> struct OnResource : RawStreams {
     OnResource(std::size_t count, Resource&& made) : RawStreams(count), resource(std::move(made)) {}
-    void* allocate(std::size_t bytes, std::size_t stream) { return resource.allocate(streams[stream], bytes, 256); }
+    void* allocate(std::size_t bytes, std::size_t stream) {
+        return resource.allocate(streams[stream].get(), bytes, 256);
+    }
     void deallocate(void* block, std::size_t bytes, std::size_t stream) {
-        resource.deallocate(streams[stream], block, bytes, 256);
+        resource.deallocate(streams[stream].get(), block, bytes, 256);
     }
     Resource resource;
 };
@@ -29,6 +31,15 @@ struct Rmm : OnResource<Resource> {
         : OnResource<Resource>(count, Resource(Upstream(), rmm::percent_of_free_device_memory(FirstPercent))) {}
 };
 
+/// It starts empty, and never gives memory back.
+struct GrowingPool : Rmm<Pool, 0> {
+    explicit GrowingPool(std::size_t count) : Rmm<Pool, 0>(count) {}
+    [[nodiscard]] Busy::Held held() const { return {resource.pool_size(), resource.pool_size()}; }
+    static void trim() {}
+};
+
+using Arena = Rmm<rmm::mr::arena_memory_resource, 90>; // It cannot grow.
+
 /// Only a log that is flushed survives a crash, as our trace does.
 template <bool Flushed> struct Logged : LogFile, OnResource<rmm::mr::logging_resource_adaptor> {
     explicit Logged(std::size_t count)
@@ -39,9 +50,13 @@ template <bool Flushed> struct Logged : LogFile, OnResource<rmm::mr::logging_res
 } // namespace
 
 int main(int argc, char** argv) {
-    const NamedTraces traces = readTraces(argc, argv);
-    bench<Rmm<Pool, 0>>("RMM pool", traces);
-    bench<Rmm<rmm::mr::arena_memory_resource, 90>>("RMM arena", traces); // It cannot grow.
+    const SingleRun single(argc, argv);
+    single.offer<GrowingPool>("RMM pool");
+    single.offer<Arena>("RMM arena");
+    single.refuseUnserved();
+
+    benchOnThreads<GrowingPool>("RMM pool");
+    benchOnThreads<Arena>("RMM arena");
     benchOther<Rmm<Pool, 0, rmm::mr::pinned_host_memory_resource>>("RMM pool", "pinned ", fewAllocations);
     benchOther<Rmm<Pool, 0, rmm::mr::managed_memory_resource>>("RMM pool", "managed ", fewAllocations);
     benchOther<Logged<false>>("RMM log", "recorded ", fewAllocations);

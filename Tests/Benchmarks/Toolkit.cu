@@ -1,6 +1,6 @@
 // The allocators that come with CUDA.
+#include <Benchmarks/SingleRun.hpp>
 #include <Benchmarks/Sorting.cuh>
-#include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Interop/Thrust.hpp>
 
 #include <cub/util_allocator.cuh>
@@ -15,20 +15,34 @@ struct MallocAsync : RawStreams {
         require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keepAll));
     }
 
-    ~MallocAsync() {
+    ~MallocAsync() { trim(); }
+
+    void trim() const {
         cudaDeviceSynchronize();
         cudaMemPoolTrimTo(pool, 0);
     }
 
     void* allocate(std::size_t bytes, std::size_t stream) {
         void* block = nullptr;
-        require(cudaMallocAsync(&block, bytes, streams[stream]));
+        const cudaError_t status = cudaMallocAsync(&block, bytes, streams[stream].get());
+        if (status == cudaErrorMemoryAllocation) {
+            throw std::bad_alloc();
+        }
+        require(status);
         return block;
     }
 
     void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) {
-        require(cudaFreeAsync(block, streams[stream]));
+        require(cudaFreeAsync(block, streams[stream].get()));
     }
+
+    [[nodiscard]] Busy::Held held() const {
+        Busy::Held bytes;
+        require(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &bytes.now));
+        require(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &bytes.peak));
+        return bytes;
+    }
+
     cudaMemPool_t pool = nullptr;
 };
 
@@ -38,7 +52,7 @@ struct Cub : RawStreams {
 
     void* allocate(std::size_t bytes, std::size_t stream) {
         void* block = nullptr;
-        require(cache.DeviceAllocate(0, &block, bytes, streams[stream]));
+        require(cache.DeviceAllocate(0, &block, bytes, streams[stream].get()));
         return block;
     }
 
@@ -49,9 +63,13 @@ struct Cub : RawStreams {
 } // namespace
 
 int main(int argc, char** argv) {
-    const NamedTraces traces = readTraces(argc, argv);
-    bench<MallocAsync>("cudaMallocAsync", traces);
-    bench<Cub>("CUB", traces);
+    const SingleRun single(argc, argv);
+    single.offer<MallocAsync>("cudaMallocAsync");
+    single.offer<Cub>("CUB");
+    single.refuseUnserved();
+
+    benchOnThreads<MallocAsync>("cudaMallocAsync");
+    benchOnThreads<Cub>("CUB");
     benchOther<Captured<MallocAsync>>("cudaMallocAsync", "captured ", graphAllocations);
     const Mila::Dnn::Compute::Stream stream;
     benchSorts(std::pair{"Thrust", [&] { return thrust::cuda::par.on(stream.get()); }},

@@ -1,5 +1,5 @@
 // PyTorch's allocators, called from C++ so that Python's cost does not count. PYTORCH_CUDA_ALLOC_CONF picks the kind.
-#include <Benchmarks/Workloads.hpp>
+#include <Benchmarks/SingleRun.hpp>
 #include <Tool/Summary.hpp>
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -11,32 +11,65 @@ namespace {
 
 namespace Caching = c10::cuda::CUDACachingAllocator;
 
-struct Torch : RawStreams {
-    using RawStreams::RawStreams;
-    Torch(const Torch&) = delete;
-    Torch& operator=(const Torch&) = delete;
-    ~Torch() { Caching::emptyCache(); }
+/// One of the 32 that PyTorch hands out in turn. Its allocators count on a stream never being destroyed.
+struct TorchStream {
+    [[nodiscard]] cudaStream_t get() const { return handle; }
+    c10::cuda::CUDAStream own = c10::cuda::getStreamFromPool();
+    cudaStream_t handle = own.stream();
+};
+
+template <class Stream> struct TorchOn {
+    explicit TorchOn(std::size_t count) : streams(count) {}
+    TorchOn(const TorchOn&) = delete;
+    TorchOn& operator=(const TorchOn&) = delete;
+    ~TorchOn() { trim(); }
+
     void* allocate(std::size_t bytes, std::size_t stream) {
-        return Caching::raw_alloc_with_stream(bytes, streams[stream]);
+        try {
+            return Caching::raw_alloc_with_stream(bytes, streams[stream].get());
+        } catch (const c10::OutOfMemoryError&) {
+            throw std::bad_alloc();
+        }
     }
+
     static void deallocate(void* block, std::size_t /*bytes*/, std::size_t /*stream*/) { Caching::raw_delete(block); }
+    static void trim() { Caching::emptyCache(); }
+
+    std::vector<Stream> streams;
+};
+
+using Torch = TorchOn<RawStream>;
+
+struct BusyTorch : TorchOn<TorchStream> {
+    using Event = RawEvent;
+    using TorchOn::TorchOn;
+
+    /// As a tensor is dropped after `record_stream`.
+    void deallocateAfterUse(void* block, std::size_t user) {
+        const c10::DataPtr owner(block, block, Caching::get()->raw_deleter(), c10::Device(c10::kCUDA, 0));
+        Caching::recordStream(owner, streams[user].own);
+    }
+
+    static Busy::Held held() {
+        const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+        const auto reserved = Caching::getDeviceStats(0).reserved_bytes[all];
+        return {static_cast<std::size_t>(reserved.current), static_cast<std::size_t>(reserved.peak)};
+    }
 };
 
 /// As tensors are made: on the current stream, which is one of PyTorch's.
-struct OnTorchStreams : Torch {
-    explicit OnTorchStreams(std::size_t count) : Torch(0) {
-        std::generate_n(std::back_inserter(own), count, [] { return c10::cuda::getStreamFromPool(); });
-    }
+struct OnCurrentStream : TorchOn<TorchStream> {
+    using TorchOn::TorchOn;
     void* allocate(std::size_t bytes, std::size_t stream) { return enter(stream), Caching::raw_alloc(bytes); }
     void deallocate(void* block, std::size_t /*bytes*/, std::size_t stream) {
         enter(stream), Caching::raw_delete(block);
     }
     void enter(std::size_t stream) {
-        if (thread_local c10::StreamId current = 0; std::exchange(current, own[stream].id()) != own[stream].id()) {
-            c10::cuda::setCurrentCUDAStream(own[stream]);
+        const c10::cuda::CUDAStream& own = streams[stream].own;
+        if (thread_local c10::StreamId current = 0; std::exchange(current, own.id()) != own.id()) {
+            c10::cuda::setCurrentCUDAStream(own);
         }
     }
-    std::vector<c10::cuda::CUDAStream> own;
 };
 
 /// The history is kept in memory, and without stacks.
@@ -81,6 +114,13 @@ void benchPinned() {
     }
 }
 
+std::string_view nameOfKind() {
+    if (Caching::name() == "cudaMallocAsync") {
+        return "PyTorch async";
+    }
+    return std::getenv("PYTORCH_CUDA_ALLOC_CONF") != nullptr ? "PyTorch expandable" : "PyTorch";
+}
+
 } // namespace
 
 int main(int argc, char** argv) {
@@ -93,11 +133,16 @@ int main(int argc, char** argv) {
     }
     Caching::init(1);
     if (plugged) {
-        bench<OnTorchStreams>("Mila in PyTorch", readTraces(argc, argv), manyAllocations);
-    } else if (std::getenv("PYTORCH_CUDA_ALLOC_CONF") != nullptr) {
-        bench<Torch>("PyTorch expandable", readTraces(argc, argv));
-    } else {
-        bench<Torch>("PyTorch", readTraces(argc, argv));
+        bench<OnCurrentStream>("Mila in PyTorch", readTraces(argc, argv), manyAllocations);
+        return 0;
+    }
+    const std::string_view name = nameOfKind();
+    const SingleRun single(argc, argv);
+    single.offer<Torch, BusyTorch>(name);
+    single.refuseUnserved();
+
+    benchOnThreads<Torch>(name);
+    if (name == "PyTorch") {
         benchOther<WithHistory>("PyTorch history", "recorded ", fewAllocations);
         benchOther<Captured<InGraphPool>>("PyTorch", "captured ", graphAllocations);
         benchPinned();

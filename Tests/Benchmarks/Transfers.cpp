@@ -11,8 +11,6 @@ using Mila::Tool::bytesAsText;
 
 namespace {
 
-constexpr std::size_t mebi = 1 << 20;
-constexpr std::size_t gibi = 1 << 30;
 using Device = TensorBuffer<char, CudaDeviceMemoryResource>;
 using Pinned = TensorBuffer<char, CudaPinnedMemoryResource>;
 

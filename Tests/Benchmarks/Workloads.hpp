@@ -3,9 +3,8 @@
 #pragma once
 
 #include <Benchmarks/Measure.hpp>
+#include <Benchmarks/RawStreams.hpp>
 #include <Tool/Trace.hpp>
-
-#include <cuda_runtime_api.h>
 
 #include <barrier>
 #include <cmath>
@@ -28,27 +27,12 @@ inline NamedTraces readTraces(int argc, char** argv) {
     return traces;
 }
 
-class RawStreams {
-public:
-    explicit RawStreams(std::size_t count) : streams(count) {
-        for (cudaStream_t& stream : streams) {
-            require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-        }
-    }
-
-    RawStreams(const RawStreams&) = delete;
-    RawStreams& operator=(const RawStreams&) = delete;
-    ~RawStreams() { std::ranges::for_each(streams, cudaStreamDestroy); }
-
-    std::vector<cudaStream_t> streams;
-};
-
 /// Captures the streams for as long as it lives.
 class Capturing {
 public:
     template <class Stream> explicit Capturing(const std::vector<Stream>& streams) {
         for (const Stream& stream : streams) {
-            require(cudaStreamBeginCapture(streams_.emplace_back(handleOf(stream)), cudaStreamCaptureModeRelaxed));
+            require(cudaStreamBeginCapture(streams_.emplace_back(stream.get()), cudaStreamCaptureModeRelaxed));
         }
     }
 
@@ -64,9 +48,6 @@ public:
     }
 
 private:
-    static cudaStream_t handleOf(cudaStream_t stream) { return stream; }
-    static cudaStream_t handleOf(const auto& stream) { return stream.get(); }
-
     std::vector<cudaStream_t> streams_;
 };
 
@@ -85,12 +66,26 @@ struct LogFile {
     std::string path = std::filesystem::temp_directory_path() / fmt::format("mila-{}", std::random_device()());
 };
 
-inline double freeBytes() {
+struct CardMemory {
     std::size_t free = 0;
     std::size_t total = 0;
+};
+
+/// Once the device is idle.
+inline CardMemory cardMemory() {
+    CardMemory memory;
     require(cudaDeviceSynchronize());
-    require(cudaMemGetInfo(&free, &total));
-    return static_cast<double>(free);
+    require(cudaMemGetInfo(&memory.free, &memory.total));
+    return memory;
+}
+
+inline double freeBytes() { return static_cast<double>(cardMemory().free); }
+
+/// As many in each doubling.
+inline std::size_t logUniformSize(std::mt19937& random, std::size_t least, std::size_t most) {
+    std::uniform_real_distribution exponent(std::log2(static_cast<double>(least)),
+                                            std::log2(static_cast<double>(most)));
+    return static_cast<std::size_t>(std::exp2(exponent(random)));
 }
 
 inline double peakLive(const Trace& trace) {
@@ -114,7 +109,7 @@ inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
             trace.events.emplace_back(live.back()).frees = true;
             live.pop_back();
         } else {
-            const auto bytes = static_cast<std::uint64_t>(std::exp2(std::uniform_real_distribution(8.0, 22.0)(random)));
+            const std::uint64_t bytes = logUniformSize(random, 256, 4 * mebi);
             trace.events.push_back(live.emplace_back(Trace::Event{bytes, block++, stream, false}));
         }
     }
@@ -130,6 +125,8 @@ template <class Allocator> void benchTrace(std::string_view name, std::string_vi
     while (passes.size() < 5 || std::accumulate(passes.begin() + 2, passes.end(), 0.0) < 4e7) {
         passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
     }
+    report("trace", traceName, "streams", static_cast<double>(trace.streams.size()));
+    report("trace", traceName, "peak live, GiB", peakLive(trace) / gibi);
     report("first pass, ms", traceName, name, passes[0] / 1e6);
     report("warm pair, ns", traceName, name,
            median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.blocks()));
@@ -167,6 +164,12 @@ template <class Allocator> void benchOther(std::string_view name, std::string_vi
     }
 }
 
+/// For the allocators whose traces each get a process.
+template <class Allocator> void benchOnThreads(std::string_view name, std::uint32_t allocations = fewAllocations) {
+    benchOther<Allocator>(name, "", allocations);
+}
+
+/// For the other ways to reach our pool, which is as new after a trim.
 template <class Allocator>
 void bench(std::string_view name, const NamedTraces& traces, std::uint32_t allocationsPerThread = fewAllocations) {
     benchThreads<Allocator>(name, 1, allocationsPerThread); // Which also warms the driver.

@@ -1,31 +1,65 @@
 """Runs the benchmarks of a bundle, and prints their tables. Exits with 1 if a target is missed."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
+
+from processes import Command, no_tables, run, run_in_turns
 
 from targets import Tables, misses
 
 HERE = Path(__file__).resolve().parent
-EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+TORCH_MODES = {
+    "PyTorch": {},
+    "PyTorch expandable": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+    "PyTorch async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+}
+BUSY = {
+    "Mila": "bench-mila",
+    "Mila raw": "bench-mila",
+    "cudaMallocAsync": "bench-toolkit",
+    "RMM pool": "bench-rmm",
+    **dict.fromkeys(TORCH_MODES, "bench-torch"),
+}
+PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit"}
+JOBS = ("fsdp2", "chained", "serving", "uploading")
+PREDICTED_LOADS = ("random_4", "pipeline")
+PREDICTED_JOBS = ("fsdp2", "serving")
 
 
-def run(tables: Tables, *command: str | Path, **variables: str) -> None:
-    print("running", Path(command[0]).name, Path(command[-1]).name, *variables, file=sys.stderr, flush=True)
-    result = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=False)
-    for line in result.stdout.splitlines():
-        table, row, column, value = json.loads(line)
-        # A shared machine only ever slows a round down. Of all other figures, the largest counts.
-        pick = min if table.endswith((", ns", ", us", ", ms")) else max
-        tables[table][row][column] = pick(value, tables[table][row].get(column, value))
-    if result.returncode != 0:
-        tables["failed"][" ".join(map(str, command[:2]))]["status"] = result.returncode
+class Setup(NamedTuple):
+    """What the parts run, and on what. With no allocators or no loads named, all are chosen."""
+
+    programs: Path
+    traces: list[Path]
+    allocators: list[str]
+    loads: list[str]
+    kept_traces: Path | None
+
+    def command(self, mode: str, allocator: str, subject: str | Path) -> Command:
+        variables = {"LD_LIBRARY_PATH": torch_libraries(), **TORCH_MODES[allocator]} if allocator in TORCH_MODES else {}
+        return Command((self.programs / PROGRAMS[allocator], mode, allocator, subject), variables)
+
+
+def chosen(names: Iterable[str], wanted: list[str]) -> list[str]:
+    return [name for name in names if not wanted or name in wanted]
+
+
+def loads_of(program: Path) -> list[str]:
+    return subprocess.check_output((program, "--list"), text=True).split()
+
+
+def job(allocator: str, *words: str) -> Command:
+    return Command((sys.executable, HERE / "pytorch_jobs.py", allocator, *words), TORCH_MODES.get(allocator, {}))
 
 
 def torch_libraries() -> str:
@@ -35,38 +69,92 @@ def torch_libraries() -> str:
     return f"{Path(torch.origin).parent / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}"
 
 
-def allocators(tables: Tables, programs: Path, traces: list[Path]) -> None:
-    for name in ("mila", "module", "toolkit", "rmm"):
-        run(tables, programs / f"bench-{name}", *traces)
-    plugin = {"MILA_PLUGIN": str(programs / "mila_compute/libmila_compute_native.so")}
-    for variables in ({}, EXPANDABLE, plugin):
-        run(tables, programs / "bench-torch", *traces, LD_LIBRARY_PATH=torch_libraries(), **variables)
+def replays(tables: Tables, setup: Setup) -> None:
+    """The traces on idle streams, with a process for each allocator and trace."""
+    for trace in setup.traces:
+        run_in_turns(tables, [setup.command("replay", name, trace) for name in chosen(PROGRAMS, setup.allocators)])
 
 
-def features(tables: Tables, programs: Path, _traces: list[Path]) -> None:
-    run(tables, programs / "bench-runtime")
-    run(tables, programs / "bench-adaptors")
-    run(tables, programs / "bench-tensors", LD_LIBRARY_PATH=torch_libraries())
+def busy(tables: Tables, setup: Setup) -> None:
+    """Loads with kernels, with a process for each allocator and load."""
+    for load in chosen(loads_of(setup.programs / "bench-mila"), setup.loads):
+        run_in_turns(tables, [setup.command("busy", name, load) for name in chosen(BUSY, setup.allocators)])
+
+
+def jobs(tables: Tables, setup: Setup) -> None:
+    """PyTorch on several streams, with a process for each allocator and job."""
+    names = chosen(("Mila", *TORCH_MODES), setup.allocators)
+    run_in_turns(tables, [job(name, each) for each in chosen(JOBS, setup.loads) for name in names])
+
+
+def prediction(tables: Tables, setup: Setup) -> None:
+    """A dry run of each recorded program, against the peak that the recorded run held."""
+    commands = {load: setup.command("busy", "Mila", load) for load in chosen(PREDICTED_LOADS, setup.loads)}
+    commands |= {each: job("Mila", each, "--uncapped") for each in chosen(PREDICTED_JOBS, setup.loads)}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = setup.kept_traces or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        traces = {name: folder / f"{name}.trace" for name in commands}
+        recorded = no_tables()  # Recording slows the calls, so these times are not for the tables.
+        run_in_turns(recorded, [commands[name].recording(trace) for name, trace in traces.items()])
+        held = recorded["busy peak held, GiB"] | recorded["job reserved, GiB"]
+        for name, trace in traces.items():
+            # The program ran once, and a further pass could only add to the peak.
+            words = (setup.programs / "mila-compute", "replay", trace, "--dry-run", "--passes", "1", "--json")
+            answer = subprocess.run(words, stdout=subprocess.PIPE, check=False)
+            if name not in held or answer.returncode != 0:
+                tables["failed"][f"prediction of {name}"]["status"] = answer.returncode or 1
+                continue
+            real, dry = held[name]["Mila"], json.loads(answer.stdout)["peak_reserved_bytes"] / (1 << 30)
+            error = 100 * (dry / real - 1)
+            row = tables["prediction"][name]
+            if abs(error) >= abs(row.get("error, %", 0)):  # The worst round counts.
+                row |= {"held, GiB": real, "dry run, GiB": dry, "error, %": error}
+
+
+def allocators(tables: Tables, setup: Setup) -> None:
+    """Our other interfaces on the traces, and all allocators on threads."""
+    for name in ("mila", "module"):
+        run(tables, setup.programs / f"bench-{name}", *setup.traces)
+    for name in ("toolkit", "rmm"):
+        run(tables, setup.programs / f"bench-{name}")
+    torch = functools.partial(run, tables, setup.programs / "bench-torch", LD_LIBRARY_PATH=torch_libraries())
+    for variables in TORCH_MODES.values():
+        torch(**variables)
+    torch(*setup.traces, MILA_PLUGIN=str(setup.programs / "mila_compute/libmila_compute_native.so"))
+
+
+def features(tables: Tables, setup: Setup) -> None:
+    run(tables, setup.programs / "bench-runtime")
+    run(tables, setup.programs / "bench-adaptors")
+    run(tables, setup.programs / "bench-tensors", LD_LIBRARY_PATH=torch_libraries())
     run(tables, sys.executable, HERE / "cupy_arrays.py")
 
 
-def transfers(tables: Tables, programs: Path, _traces: list[Path]) -> None:
+def transfers(tables: Tables, setup: Setup) -> None:
     with tempfile.NamedTemporaryFile(suffix=".safetensors") as checkpoint:
         run(tables, sys.executable, HERE / "pytorch_transfers.py", checkpoint.name)
-        run(tables, programs / "bench-transfers", checkpoint.name)
+        run(tables, setup.programs / "bench-transfers", checkpoint.name)
 
 
-def models(tables: Tables, _programs: Path, _traces: list[Path]) -> None:
+def models(tables: Tables, _setup: Setup) -> None:
     run(tables, sys.executable, HERE / "pytorch_models.py")
 
 
-def cpu(tables: Tables, programs: Path, traces: list[Path]) -> None:
+def cpu(tables: Tables, setup: Setup) -> None:
     for name in ("glibc", "Mila", "mimalloc"):
-        run(tables, programs / "bench-cpu", name)
-    for trace in traces:
+        run(tables, setup.programs / "bench-cpu", name)
+    for trace in setup.traces:
         # A virtual machine is slow to give pages that nobody has touched lately, so the close pair runs twice.
         for name in ("glibc", "Mila", "mimalloc", "Mila", "mimalloc"):
-            run(tables, programs / "bench-cpu", name, trace)
+            run(tables, setup.programs / "bench-cpu", name, trace)
+
+
+def cpu_loads(tables: Tables, setup: Setup) -> None:
+    """Resident size beside glibc's, with a process for each allocator and load."""
+    for load in chosen(loads_of(setup.programs / "bench-cpu"), setup.loads):
+        for name in ("glibc", "Mila"):
+            run(tables, setup.programs / "bench-cpu", "load", name, load)
 
 
 def cell(value: float | None) -> str:
@@ -81,24 +169,38 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (allocators, features, transfers, models, cpu)}
+    every = (replays, busy, jobs, prediction, allocators, features, transfers, models, cpu, cpu_loads)
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of the built programs")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--allocators", nargs="+", choices=PROGRAMS, default=[], help="for replays, busy and jobs")
+    parser.add_argument("--loads", nargs="+", default=[], help="for busy, jobs, prediction and cpu_loads")
     parser.add_argument("--traces", nargs="+", type=Path, help="in place of the shipped ones")
+    parser.add_argument("--keep-traces", type=Path, help="a folder for those that prediction records")
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of so many rounds")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
-    traces = arguments.traces or sorted(arguments.programs.glob("Data/Traces/*.trace"))
-    tables: Tables = defaultdict(lambda: defaultdict(dict))
-    for part in arguments.only * arguments.rounds:
-        parts[part](tables, arguments.programs, traces)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(tables, indent=1))
-    for title, rows in tables.items():
-        show(title, rows)
-    missed = list(misses(tables))
-    print("\n" + "\n".join(missed or ["Every target of these tables is met."]))
+    programs = arguments.programs.resolve()
+    if arguments.loads:
+        known = [*loads_of(programs / "bench-mila"), *JOBS, *loads_of(programs / "bench-cpu")]
+        if not set(arguments.loads) <= set(known):
+            parser.error(f"the loads are {', '.join(dict.fromkeys(known))}")
+    traces = arguments.traces or sorted(programs.glob("Data/Traces/*.trace"))
+    setup = Setup(programs, traces, arguments.allocators, arguments.loads, arguments.keep_traces)
+    tables = no_tables()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for part in arguments.only * arguments.rounds:
+            parts[part](tables, setup)
+    finally:  # A run that is interrupted still gives what it has.
+        if arguments.json:
+            arguments.json.write_text(json.dumps(tables, indent=1))
+        for title, rows in tables.items():
+            show(title, rows)
+    whole = set(arguments.only) == set(parts) and not arguments.allocators and not arguments.loads
+    missed = list(misses(tables, whole))
+    print("\n" + "\n".join(missed or ["Every target that these tables measure is met."]))
     sys.exit(1 if missed or "failed" in tables else 0)
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks must show."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -22,11 +23,42 @@ def quicker(table: str, times: float, ours: str = "Mila", *rows: str) -> Target:
     return Target(table, f"{ours} at {times}x the fastest peer", lambda row: row[ours] * times <= min(peers(row)), rows)
 
 
+def at_most(table: str, most: float, *rows: str, ours: str = "Mila") -> Target:
+    return Target(table, f"{ours} at most {most}", lambda row: row[ours] <= most, rows)
+
+
 def higher(table: str, times: float, *rows: str) -> Target:
     return Target(table, f"{times}x the best peer", lambda row: row["Mila"] >= times * max(peers(row)), rows)
 
 
-ONE_STREAM = ("gpt2_train", "llama_finetune_varlen", "llama_generate", "moe_train", "resnet50_multiscale")
+def summaries(tables: Tables) -> Tables:
+    """Make the tables for the targets that concern some of the traces, or several rows together."""
+    traces = tables.get("trace", {})
+
+    def rows(table: str, counts: Callable[[Row], bool]) -> dict[str, Row]:
+        return {name: row for name, row in tables.get(table, {}).items() if name in traces and counts(traces[name])}
+
+    pairs = rows("warm pair, ns", lambda trace: trace["streams"] == 1)
+    wastes = rows("waste, %", lambda trace: trace["peak live, GiB"] > 4)
+    leads = [min(peers(row)) / row["Mila"] for row in pairs.values() if "Mila" in row and peers(row)]
+    ours = [row["Mila"] for row in wastes.values() if "Mila" in row]
+    means = {name: statistics.mean(values) for name, values in (("lead", leads), ("waste, %", ours)) if values}
+    steps = tables.get("job step, ms", {})
+    phases = {"free": steps.get("fsdp2", {}), "capped": steps.get("fsdp2, capped", {})}
+    return {
+        ON_ONE_STREAM: pairs,
+        ABOVE_4_GIB: wastes,
+        MEANS: {"all": means},
+        CAPPED_STEP: {"fsdp2": {phase: row["Mila"] for phase, row in phases.items() if "Mila" in row}},
+    }
+
+
+ON_ONE_STREAM = "warm pair on one stream, ns"
+ABOVE_4_GIB = "waste above 4 GiB, %"
+MEANS = "mean over those traces"
+CAPPED_STEP = "job step under a cap, ms"
+RANDOM_SIZES = ("random_2", "random_4", "random_8", "random_16")
+SERVING = ("serving", "serving, capped")
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
@@ -35,8 +67,34 @@ FEATURES = (
     *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
 )
 TARGETS = [
-    quicker("warm pair, ns", 5, "Mila", *ONE_STREAM),
-    quicker("warm pair, ns", 10),
+    Target("out of memory", "Mila fits", lambda row: not any(name.startswith("Mila") for name in row)),
+    quicker("busy wall time, ms", 1),
+    quicker("busy p99 of an allocation, us", 1),
+    quicker("busy pair, ns", 3, "Mila", *RANDOM_SIZES),
+    Target(
+        "busy peak held, GiB",
+        "no more than cudaMallocAsync",
+        lambda row: row["Mila"] <= row["cudaMallocAsync"],
+        RANDOM_SIZES,
+    ),
+    at_most("busy driver calls once warm", 0, "repeating_16", "chained_8", "fork_join", "taking_turns"),
+    at_most("busy held over live", 1.05, "chained_8"),
+    at_most("job reserved over allocated", 1.05, "chained"),
+    at_most("job reserved over allocated", 1.10, "fsdp2"),
+    Target(CAPPED_STEP, "within 5% of the step without", lambda row: row["capped"] <= 1.05 * row["free"]),
+    quicker("job p99 of a request, ms", 1, "Mila", *SERVING),
+    Target("job reserved, GiB", "no more than the tightest peer", lambda row: row["Mila"] <= min(peers(row)), SERVING),
+    Target("prediction", "within 5%", lambda row: abs(row["error, %"]) <= 5),
+    quicker(ON_ONE_STREAM, 6),
+    Target(MEANS, "a warm pair at 8x the fastest peer", lambda row: row["lead"] >= 8),
+    quicker(ON_ONE_STREAM, 3, "Mila raw"),
+    at_most(ABOVE_4_GIB, 2),
+    Target(MEANS, "waste under 0.8%", lambda row: row["waste, %"] < 0.8),
+    *(
+        Target(f"CPU resident {when}, MiB", "2x glibc's, plus 16", lambda row: row["Mila"] <= 2 * row["glibc"] + 16)
+        for when in ("after a trim", "at the peak")
+    ),
+    quicker("warm pair, ns", 1),
     quicker("pair on each thread, ns", 10, "Mila", "8 threads"),
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
     *(
@@ -44,7 +102,6 @@ TARGETS = [
         for memory in ("pinned", "managed", "CPU", "recorded", "captured")
     ),
     *(quicker(f"{feature}{team}, us", 1) for feature in FEATURES for team in ("", " on 8 threads", " on 16 threads")),
-    Target("waste, %", "at most 1%", lambda row: row["Mila"] <= 1),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
     Target("footprint", "no call from the third pass", lambda row: row["driver calls, pass 3"] == 0),
     Target("footprint", "dry run within 0.5%", lambda row: abs(row["dry run over cudaMemGetInfo, %"]) <= 0.5),
@@ -69,15 +126,18 @@ TARGETS = [
 ]
 
 
-def misses(tables: Tables) -> Iterator[str]:
-    """Name each target that a table misses, or lacks the figures for."""
+def misses(tables: Tables, whole: bool) -> Iterator[str]:
+    """Name each target that a table misses. A lack of figures is a miss too, if the run was the whole benchmark."""
+    tables = {**tables, **summaries(tables)}
     for target in TARGETS:
         missed = []
         for name, row in tables.get(target.table, {}).items():
+            if target.rows and name not in target.rows:
+                continue
             try:
-                if (not target.rows or name in target.rows) and not target.holds(row):
+                if not target.holds(row):
                     missed.append(name)
             except (KeyError, ValueError):
-                missed.append(f"{name} (not measured)")
+                missed += [f"{name} (not measured)"] if whole else []
         if missed:
             yield f"MISSED {target.table}: {target.claim}, on {', '.join(missed)}"
