@@ -1,5 +1,5 @@
 set(root ${CMAKE_CURRENT_SOURCE_DIR}/Mila/Compute)
-file(GLOB sources CONFIGURE_DEPENDS ${root}/*/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS ${root}/*/*.cpp ${root}/Pool/*/*.cpp)
 if(MilaCompute_HAS_CUDA)
   list(FILTER sources EXCLUDE REGEX "/WithoutCuda.cpp$")
 else()

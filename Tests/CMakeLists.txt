@@ -46,7 +46,7 @@ mila_compute_compile_quickly(tests-host)
 mila_compute_add_tests(tests-host host)
 
 set(core ${PROJECT_SOURCE_DIR}/Src/Mila/Compute)
-file(GLOB cpuSources CONFIGURE_DEPENDS ${core}/Platform/*.cpp ${core}/Pool/*.cpp ${core}/Resources/C[hp]*.cpp ${core}/Resources/Host*.cpp)
+file(GLOB cpuSources CONFIGURE_DEPENDS ${core}/Platform/*.cpp ${core}/Pool/*.cpp ${core}/Pool/*/*.cpp ${core}/Resources/C[hp]*.cpp ${core}/Resources/Host*.cpp)
 add_library(plugin-other-abi MODULE Faults/OtherAbiPlugin.cpp ${cpuSources})
 set_target_properties(plugin-other-abi PROPERTIES PREFIX "" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(plugin-other-abi PRIVATE -O0)
@@ -71,7 +71,7 @@ if(MilaCompute_HAS_CUDA)
   endforeach()
 
   # For a ThreadSanitizer build, which needs only this.
-  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp)
+  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp)
   target_link_libraries(stress-simulated PRIVATE SimulatedCuda MilaComputeTool GTest::gmock_main)
 
   function(mila_compute_add_cuda_tests kind)

@@ -12,7 +12,7 @@ if(NOT TARGET MilaTorch)
   include(../../cmake/Torch.cmake)
 endif()
 
-add_library(mila_compute_native MODULE Exports.cpp TorchAllocator.cpp)
+add_library(mila_compute_native MODULE Exports.cpp TorchAllocator.cpp TorchEvents.cpp)
 target_link_libraries(mila_compute_native PRIVATE MilaTorch)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

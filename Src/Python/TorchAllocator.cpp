@@ -1,6 +1,7 @@
 // PyTorch's allocator interface, on the library's device pools.
 #include "TorchAllocator.hpp"
 
+#include "TorchEvents.hpp"
 #include "TorchGraphs.hpp"
 
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
@@ -53,6 +54,9 @@ StreamRef const& refOf(c10::cuda::CUDAStream stream) {
         auto known = adopted->all.find(stream);
         if (known == adopted->all.end()) {
             known = adopted->all.emplace(stream, Stream::adopt(stream.stream(), stream.device_index())).first;
+            if (adopted->all.size() > 1) {
+                followTorchEvents();
+            } // A program with one stream pays nothing for it.
         }
         lastKey = stream;
         lastStream = &known->second;
@@ -61,7 +65,11 @@ StreamRef const& refOf(c10::cuda::CUDAStream stream) {
 }
 
 template <class Action> decltype(auto) onStream(c10::cuda::CUDAStream stream, Action action) {
-    return isExternal(stream) ? action(StreamRef(stream.stream())) : action(refOf(stream));
+    if (isExternal(stream)) {
+        followTorchEvents();
+        return action(StreamRef(stream.stream()));
+    }
+    return action(refOf(stream));
 }
 
 /// Those of PyTorch's parts that hold tensors for others let go of what they can.

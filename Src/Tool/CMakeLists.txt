@@ -2,7 +2,7 @@ set(CLI11_BUILD_DOCS OFF)
 mila_compute_need(CLI11 CLIUtils/CLI11 v2.5.0 2.1 CONFIG)
 
 # Apart from main, so that tests and benchmarks can link it.
-add_library(MilaComputeTool STATIC Input.cpp NativeTrace.cpp Replay.cpp Report.cpp RmmLog.cpp Summary.cpp Trace.cpp)
+add_library(MilaComputeTool STATIC DryRun.cpp Input.cpp NativeTrace.cpp Replay.cpp Report.cpp RmmLog.cpp Summary.cpp Trace.cpp)
 set_target_properties(MilaComputeTool PROPERTIES CXX_SCAN_FOR_MODULES OFF ${compileTogether})
 target_include_directories(MilaComputeTool PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(MilaComputeTool PUBLIC MilaComputeCore fmt::fmt-header-only nlohmann_json::nlohmann_json)

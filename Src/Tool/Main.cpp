@@ -18,6 +18,7 @@ struct Arguments {
     std::string file;
     std::string memory;
     std::string report;
+    std::optional<unsigned> passes;
     ReplayOptions replay{.dryRun = false, .limit = {}};
     bool namesDevice = false;
     bool json = false;
@@ -30,6 +31,7 @@ Exit runReplay(Arguments& arguments) {
         throw std::invalid_argument("the report would overwrite the trace");
     }
     arguments.replay.dryRun = arguments.replay.dryRun || (!arguments.namesDevice && !cudaIsAvailable());
+    arguments.replay.passes = arguments.passes.value_or(trace.busy() ? 1 : arguments.replay.passes);
     const ReplayResult result = replay(trace, arguments.replay);
     if (!arguments.report.empty()) {
         const std::string page =
@@ -70,9 +72,8 @@ Exit run(int argc, char** argv) {
     auto* dryRun = replay->add_flag("--dry-run", arguments.replay.dryRun,
                                     "Use addresses alone; the default where there is no GPU");
     const auto* device = replay->add_option("--device", arguments.replay.device, "The GPU to use")->excludes(dryRun);
-    replay->add_option("--passes", arguments.replay.passes, "How often to run it")
-        ->check(CLI::Range(1, 100000))
-        ->capture_default_str();
+    replay->add_option("--passes", arguments.passes, "How often to run it: 3 times, or once if its streams were busy")
+        ->check(CLI::Range(1, 100000));
     replay->add_option("--limit", arguments.replay.limit, "Ask whether it fits in this much: bytes, or as 24GiB")
         ->transform(CLI::AsSizeValue(true).description(""))
         ->type_name("BYTES");

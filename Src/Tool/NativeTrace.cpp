@@ -8,7 +8,7 @@ namespace Mila::Tool {
 namespace {
 
 constexpr std::string_view separators = " \t,;";
-constexpr std::uint64_t newestVersion = 1;
+constexpr std::uint64_t newestVersion = 2;
 constexpr std::uint64_t anyNumber = std::numeric_limits<std::uint32_t>::max();
 
 void readName(Lines& lines, std::string_view number, std::vector<std::string>& names) {
@@ -23,8 +23,58 @@ void readName(Lines& lines, std::string_view number, std::vector<std::string>& n
     names.push_back(name.get<std::string>());
 }
 
-void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
+/// The lines that version 2 has added. False for any other.
+bool readNote(Lines& lines, std::span<const std::string_view> fields, TraceBuilder& builder) {
+    using Kind = Trace::Note::Kind;
+    constexpr std::array kinds{std::pair{"host", Kind::hostStream}, std::pair{"queue", Kind::queue},
+                               std::pair{"all", Kind::allWork}, std::pair{"graph", Kind::graph}};
+    const auto is = [&](std::string_view letter, std::size_t count) {
+        return sameWord(fields[0], letter) && fields.size() == count;
+    };
+    const auto stream = [&](std::size_t field) {
+        return std::to_string(lines.number(fields[field], "a stream", anyNumber));
+    };
+    const auto ticket = [&](std::size_t field) {
+        return lines.number(fields[field], "a ticket", std::numeric_limits<std::uint64_t>::max());
+    };
+    if (is("n", 5)) {
+        const auto kind =
+            std::ranges::find_if(kinds, [&](const auto& known) { return sameWord(fields[2], known.first); });
+        if (kind == kinds.end()) {
+            lines.fail("a stream's kind must be `host`, `queue`, `all` or `graph`");
+        }
+        builder.note({.kind = kind->second,
+                      .value = ticket(3),
+                      .other = lines.number(fields[4], "a graph", std::numeric_limits<std::uint64_t>::max())},
+                     stream(1));
+    } else if (is("c", 3) || is("e", 3) || is("y", 3)) {
+        builder.note({.kind = is("c", 3)   ? Kind::cut
+                              : is("e", 3) ? Kind::foundEnded
+                                           : Kind::awaited,
+                      .value = ticket(2)},
+                     stream(1));
+    } else if (is("w", 4)) {
+        builder.note({.kind = Kind::wait, .value = ticket(3)}, stream(1), stream(2));
+    } else if (is("x", 2)) {
+        builder.note({.kind = Kind::closed}, stream(1));
+    } else if (is("u", 3)) {
+        builder.note({.kind = Kind::use, .value = lines.number(fields[1], "a block", anyNumber)}, stream(2));
+    } else if (is("t", 2)) {
+        builder.note({.kind = Kind::trim, .value = lines.number(fields[1], "a memory", builder.memories.size() - 1)},
+                     {});
+    } else {
+        return false;
+    }
+    return true;
+}
+
+/// The plain form counts as version 0.
+void readEvent(Lines& lines, std::uint64_t version, TraceBuilder& builder) {
+    const bool recorded = version != 0;
     const auto& fields = lines.split(separators);
+    if (version > 1 && readNote(lines, fields, builder)) {
+        return;
+    }
     const auto is = [&](std::string_view letter, std::size_t plain, std::size_t full) {
         return sameWord(fields[0], letter) && fields.size() == (recorded ? full : plain);
     };
@@ -34,16 +84,18 @@ void readEvent(Lines& lines, bool recorded, TraceBuilder& builder) {
         const std::size_t memory = recorded ? lines.number(fields[3], "a memory", builder.memories.size() - 1) : 0;
         const std::size_t budget = recorded ? lines.number(fields[4], "a budget", builder.trace.budgets.size() - 1) : 0;
         builder.allocate(bytes, stream(), memory, budget);
-    } else if (is("f", 2, 3)) {
+    } else if (const bool alone = version > 1 && is("o", 0, 3); alone || is("f", 2, 3)) {
         if (recorded && lines.unterminated() && !builder.hasStream(stream())) {
             lines.fail("its stream may be cut");
         }
-        builder.free(lines.number(fields[1], "a block", anyNumber), stream());
+        builder.free(lines.number(fields[1], "a block", anyNumber), stream(), alone);
     } else if (recorded && fields.size() > 1 && (sameWord(fields[0], "m") || sameWord(fields[0], "b"))) {
         readName(lines, fields[1], sameWord(fields[0], "m") ? builder.memories : builder.trace.budgets);
     } else if (!is("s", 1, 1)) {
-        lines.fail(recorded ? "expected `a BYTES STREAM MEMORY BUDGET`, `f BLOCK STREAM`, `s`, or a name"
-                            : "expected `a BYTES`, `f BLOCK` or `s`");
+        lines.fail(version > 1
+                       ? "expected `a BYTES STREAM MEMORY BUDGET`, `f BLOCK STREAM`, or another line of version 2"
+                   : recorded ? "expected `a BYTES STREAM MEMORY BUDGET`, `f BLOCK STREAM`, `s`, or a name"
+                              : "expected `a BYTES`, `f BLOCK` or `s`");
     }
 }
 
@@ -57,14 +109,15 @@ bool readRecordedTrace(Lines& lines, TraceBuilder& builder) {
     if (header.size() != 2 || !sameWord(header[0], "mila-trace")) {
         return false;
     }
-    if (const auto version = lines.number(header[1], "the version", anyNumber);
-        version == 0 || version > newestVersion) {
-        lines.fail(fmt::format("this MilaCompute reads version {} of the format, and a later one needs a newer release",
-                               newestVersion));
+    const auto version = lines.number(header[1], "the version", anyNumber);
+    if (version == 0 || version > newestVersion) {
+        lines.fail(
+            fmt::format("this MilaCompute reads up to version {} of the format, and a later one needs a newer release",
+                        newestVersion));
     }
     while (lines.next()) {
         try {
-            readEvent(lines, true, builder);
+            readEvent(lines, version, builder);
         } catch (const std::invalid_argument&) {
             if (!lines.unterminated()) {
                 throw;
@@ -77,7 +130,7 @@ bool readRecordedTrace(Lines& lines, TraceBuilder& builder) {
 
 bool readPlainTrace(Lines& lines, TraceBuilder& builder) {
     while (lines.next()) {
-        readEvent(lines, false, builder);
+        readEvent(lines, 0, builder);
     }
     return true;
 }

@@ -10,9 +10,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// So that the sums of a dry run without a limit stay in range.
-constexpr std::size_t largestDryRun = std::size_t{1} << 50;
-
 /// A template, so that a build without CUDA never instantiates it.
 template <class Resource> class OnGpu {
 public:
@@ -28,6 +25,9 @@ public:
     void* allocate(std::size_t bytes, std::size_t stream) { return resource_.allocateAsync(bytes, streams_[stream]); }
     void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {
         resource_.deallocateAsync(pointer, bytes, streams_[stream]);
+    }
+    double play(const Trace& trace, std::size_t first, std::size_t count, std::span<void*> pointers) {
+        return Tool::play(std::span(trace.events).subspan(first, count), pointers, *this);
     }
     Pool& pool() noexcept { return resource_.pool(); }
 
@@ -77,8 +77,7 @@ ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trac
             const std::uint64_t calls = pool.statistics().driverCalls;
             double nanoseconds = 0;
             for (std::size_t at = 0, count = trace.events.size(); at < count; at += eventsPerUpdate) {
-                nanoseconds += play(std::span(trace.events).subspan(at, std::min(eventsPerUpdate, count - at)),
-                                    pointers, allocator);
+                nanoseconds += allocator.play(trace, at, std::min(eventsPerUpdate, count - at), pointers);
                 progress.show((pass + static_cast<double>(at) / static_cast<double>(count)) / options.passes);
             }
             result.passes.push_back(
@@ -96,12 +95,6 @@ ReplayResult replayOn(Allocator& allocator, std::string place, const Trace& trac
 
 } // namespace
 
-DryRun::DryRun(std::size_t streams)
-    : pool_(poolSettings<CudaDeviceMemoryResource>("device memory"), std::make_unique<DryRunSource>()) {
-    std::generate_n(std::back_inserter(streams_), streams, [] { return std::make_shared<HostTimeline>(); });
-    pool_.setLimit(largestDryRun);
-}
-
 ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
     if (!options.dryRun) {
         [[maybe_unused]] const std::string& name =
@@ -111,7 +104,7 @@ ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
             return replayOn(gpu, name, trace, options);
         }
     }
-    DryRun dryRun(trace.streams.size());
+    DryRun dryRun(std::max(trace.timelines, trace.streams.size()));
     return replayOn(dryRun, "dry run", trace, options);
 }
 

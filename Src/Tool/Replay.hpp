@@ -1,35 +1,8 @@
 #pragma once
 
-#include <Mila/Compute/Pool/DryRunSource.hpp>
-#include <Mila/Compute/Pool/Pool.hpp>
-#include <Tool/Trace.hpp>
+#include <Tool/DryRun.hpp>
 
 namespace Mila::Tool {
-
-using namespace Dnn::Compute;
-
-/// The device pool on addresses alone, with streams whose work ends at once.
-class DryRun {
-public:
-    explicit DryRun(std::size_t streams);
-
-    void* allocate(std::size_t bytes, std::size_t stream) {
-        void* pointer = pool_.tryAllocate(bytes, 1, *streams_[stream]);
-        return pointer != nullptr ? pointer : pool_.allocate(bytes, 1, *streams_[stream]);
-    }
-
-    void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {
-        if (!pool_.tryDeallocate(pointer, bytes, *streams_[stream])) {
-            pool_.deallocate(pointer, bytes, *streams_[stream]);
-        }
-    }
-
-    Pool& pool() noexcept { return pool_; }
-
-private:
-    std::vector<std::shared_ptr<HostTimeline>> streams_;
-    Pool pool_;
-};
 
 struct ReplayOptions {
     bool dryRun = true;

@@ -22,13 +22,13 @@ struct Profile {
 
 Profile profile(const Trace& trace, const ReplayOptions& options) {
     Profile result;
-    DryRun run(trace.streams.size());
+    DryRun run(std::max(trace.timelines, trace.streams.size()));
     run.pool().setLimit(options.limit ? options.limit : run.pool().limit());
     std::vector<void*> pointers(trace.blocks());
     std::size_t live = 0;
     for (std::size_t done = 0; const Trace::Event& event : trace.events) {
         try {
-            play({&event, 1}, pointers, run);
+            run.play(trace, done, 1, pointers);
         } catch (const OutOfMemory&) { // The plot ends where the program would.
             break;
         }

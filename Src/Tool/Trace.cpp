@@ -28,12 +28,44 @@ std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view strea
     return block;
 }
 
-void TraceBuilder::free(std::uint64_t block, std::string_view stream) {
+void TraceBuilder::checkLive(std::uint64_t block) const {
     if (block >= blocks_.size() || !blocks_[block].live) {
         lines_->fail(
             fmt::format("block {} {}", block, block < blocks_.size() ? "was freed before" : "has not been allocated"));
     }
-    trace.events.push_back({blocks_[block].bytes, static_cast<std::uint32_t>(block), numberOf(stream), true});
+}
+
+void TraceBuilder::note(Trace::Note note, std::string_view stream, std::string_view other) {
+    if (note.kind == Trace::Note::Kind::use) {
+        checkLive(note.value);
+    }
+    note.stream = !stream.empty() ? numberOf(stream) : 0;
+    note.other = !other.empty() ? numberOf(other) : note.other;
+    note.eventsBefore = trace.events.size();
+    trace.notes.push_back(note);
+}
+
+// Drops the notes on other memories, and counts only this one's events.
+void TraceBuilder::keepNotesOf(std::size_t memory, std::span<const std::uint32_t> newNumber) {
+    using Kind = Trace::Note::Kind;
+    std::erase_if(trace.notes, [&](const Trace::Note& note) {
+        return (note.kind == Kind::use && blocks_[note.value].memory != memory) ||
+               (note.kind == Kind::trim && note.value != memory);
+    });
+    std::size_t passed = 0;
+    std::size_t kept = 0;
+    for (Trace::Note& note : trace.notes) {
+        for (; passed < note.eventsBefore; ++passed) {
+            kept += blocks_[trace.events[passed].block].memory == memory ? 1 : 0;
+        }
+        note.eventsBefore = kept;
+        note.value = note.kind == Kind::use ? newNumber[note.value] : note.value;
+    }
+}
+
+void TraceBuilder::free(std::uint64_t block, std::string_view stream, bool alone) {
+    checkLive(block);
+    trace.events.push_back({blocks_[block].bytes, static_cast<std::uint32_t>(block), numberOf(stream), true, alone});
     blocks_[block].live = false;
 }
 
@@ -90,6 +122,7 @@ Trace TraceBuilder::finish(std::string_view memory) && {
         ++number;
     }
     trace.budgetOf.resize(count);
+    keepNotesOf(chosen, newNumber);
     std::erase_if(trace.events, [&](const Trace::Event& event) { return blocks_[event.block].memory != chosen; });
     const auto names = std::exchange(trace.streams, {});
     streams_.clear();
@@ -97,6 +130,13 @@ Trace TraceBuilder::finish(std::string_view memory) && {
         event.block = newNumber[event.block];
         event.stream = numberOf(names[event.stream]);
     }
+    const std::size_t used = trace.streams.size();
+    for (Trace::Note& note : trace.notes) {
+        note.stream = numberOf(names[note.stream]);
+        note.other = note.kind == Trace::Note::Kind::wait ? numberOf(names[note.other]) : note.other;
+    }
+    trace.timelines = trace.streams.size();
+    trace.streams.resize(used);
     return std::move(trace);
 }
 

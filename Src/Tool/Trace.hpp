@@ -1,5 +1,8 @@
 #pragma once
 
+#include <Mila/Compute/Pool/Recording.hpp>
+
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
@@ -17,16 +20,42 @@ struct Trace {
     static constexpr std::uintmax_t mostFileBytes = std::uintmax_t{2} << 30;
     static constexpr std::uint64_t largestBlock = std::uint64_t{1} << 47;
     static constexpr std::size_t mostNames = 65535; ///< Of memories and of budgets.
-    static constexpr std::size_t mostStreams = 4096;
+    static constexpr std::size_t mostStreams = Dnn::Compute::Detail::mostRecordedStreams;
 
     struct Event {
         std::uint64_t bytes;
         std::uint32_t block;
         std::uint16_t stream;
         bool frees;
+        bool alone = false; ///< The free waits for this stream, and not for the block's own.
+    };
+
+    /// What else the pool was told, which only a dry run follows.
+    struct Note {
+        enum class Kind : std::uint8_t {
+            hostStream,
+            queue,
+            allWork,
+            graph,
+            cut,
+            wait,
+            foundEnded,
+            awaited,
+            closed,
+            use,
+            trim
+        };
+
+        Kind kind = Kind::cut;
+        std::uint16_t stream = 0;
+        std::uint64_t value = 0; ///< A ticket; for `use` a block, and for `trim` a memory.
+        std::uint64_t other = 0; ///< For `wait` the other stream, and for `graph` its number.
+        std::size_t eventsBefore = 0;
     };
 
     std::vector<Event> events;
+    std::vector<Note> notes;
+    std::size_t timelines = 0; ///< The streams, and after them those that only notes name.
     std::vector<std::uint16_t> budgetOf; ///< For each block.
     std::vector<std::string> budgets{"(none)"};
     std::vector<std::string> streams;
@@ -37,6 +66,13 @@ struct Trace {
     std::size_t unmatchedFrees = 0; ///< Of blocks from before the recording, which are allocated first.
     std::size_t failedAllocations = 0;
     bool cutShort = false; ///< The file ends within an event.
+
+    /// Whether it says when the work on its streams ended.
+    [[nodiscard]] bool busy() const noexcept {
+        return std::ranges::any_of(notes, [](const Note& note) {
+            return note.kind == Note::Kind::foundEnded || note.kind == Note::Kind::wait;
+        });
+    }
 
     [[nodiscard]] std::size_t blocks() const noexcept { return budgetOf.size(); }
     [[nodiscard]] std::size_t allocations() const noexcept { return blocks() - unmatchedFrees; }

@@ -15,7 +15,10 @@ public:
     /// Returns the block's number.
     std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0,
                            std::size_t budget = 0);
-    void free(std::uint64_t block, std::string_view stream);
+    void free(std::uint64_t block, std::string_view stream, bool alone = false);
+
+    /// `other` is the stream that a wait is for.
+    void note(Trace::Note note, std::string_view stream, std::string_view other = {});
 
     /// Frees a block that was made before the recording, and so was live from its start.
     void freeEarlier(std::uint64_t bytes, std::string_view stream);
@@ -36,6 +39,8 @@ private:
     };
 
     std::uint16_t numberOf(std::string_view stream);
+    void checkLive(std::uint64_t block) const;
+    void keepNotesOf(std::size_t memory, std::span<const std::uint32_t> newNumber);
     [[nodiscard]] std::size_t choose(std::string_view memory);
 
     const Lines* lines_;

@@ -55,7 +55,11 @@ public:
             mail.splice(mail.end(), mailbox_->blocks, mailbox_->blocks.begin());
         }
         for (const auto& [block, written] : mail) {
-            EXPECT_CUDA(cudaStreamWaitEvent(streams_[side].get(), written.get(), 0));
+            if (side == 0) {
+                owned_.wait(written);
+            } else {
+                EXPECT_CUDA(cudaStreamWaitEvent(raw_.get(), written.get(), 0));
+            }
             retire(block, side);
         }
         return !mail.empty();

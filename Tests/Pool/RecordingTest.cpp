@@ -36,6 +36,18 @@ TEST(Recording, KeepsSizesBudgetsAndMemories) {
     EXPECT_FALSE(CpuMemoryResource().pool().diverted());
 }
 
+TEST(Recording, OfOneMemoryLeavesTheOthersOnTheFastPath) {
+    const TemporaryFile file;
+    const DryRunMemoryResource recorded;
+    startRecording(file.path, "dry");
+    EXPECT_FALSE(CpuMemoryResource().pool().diverted());
+    const TensorBuffer<char, CpuMemoryResource> elsewhere(100);
+    const TensorBuffer<char, DryRunMemoryResource> block(50, recorded);
+    stopRecording();
+    EXPECT_EQ(readTrace(file.path).events.at(0).bytes, 50U);
+    EXPECT_THAT(readTrace(file.path).otherMemories, testing::IsEmpty());
+}
+
 TEST(Recording, ByTheEnvironmentSurvivesACrash) {
     GTEST_FLAG_SET(death_test_style, "threadsafe");
     const TemporaryFile file;

@@ -36,6 +36,45 @@ def test_a_tensor_is_freed_on_its_own_stream_whichever_is_current(torch):
     assert len(addresses) == 1
 
 
+def chain(torch, order):
+    """Whether a second stream gets a tensor's memory while the first is still busy with it, and what the first read."""
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    for stream in (first, second):
+        with torch.cuda.stream(stream):
+            torch.ones(8, device="cuda").sum()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(first):
+        ones = torch.ones(16 * MEBI, device="cuda")
+        address = ones.data_ptr()
+        torch.cuda._sleep(400_000_000)
+        total = ones.sum()
+        del ones
+    order(first, second)
+    with torch.cuda.stream(second):
+        zeros = torch.zeros(16 * MEBI, device="cuda")
+    busy = not first.query()
+    torch.cuda.synchronize()
+    assert busy
+    return zeros.data_ptr() == address, total.item()
+
+
+def test_a_stream_gets_the_busy_memory_of_one_that_it_waits_for(torch):
+    assert chain(torch, lambda first, second: second.wait_stream(first)) == (True, 16 * MEBI)
+    assert chain(torch, lambda first, second: None) == (False, 16 * MEBI)
+
+
+def test_an_event_that_other_code_records_again_does_no_harm(torch):
+    import cupy
+
+    def order(first, second):
+        event = first.record_event()
+        cupy.cuda.runtime.eventRecord(event.cuda_event, second.cuda_stream)
+        second.wait_event(event)
+
+    assert chain(torch, order)[1] == 16 * MEBI
+
+
 def test_a_tensor_that_goes_during_a_capture_does_not_stay_with_the_graph(torch):
     small, graph = torch.ones(8, device="cuda") + 1, torch.cuda.CUDAGraph()
     torch.cuda.empty_cache()

@@ -1,5 +1,7 @@
 #include <Resources/ResourceSuite.hpp>
 
+#include <latch>
+
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu, EveryResource, Backend<CpuMemoryResource>, );
 
 namespace {
@@ -19,6 +21,74 @@ TEST(CpuResource, PassesTheMemoryOfEndedThreadsToNewOnes) {
         std::jthread([&] { resource.deallocate(resource.allocate(4 * mebi), 4 * mebi); }).join();
     }
     EXPECT_EQ(resource.statistics().heldBytes, 4 * mebi);
+}
+
+TEST(CpuResource, TinyBlocksAreApartExactAndCheap) {
+    const CpuMemoryResource resource;
+    resource.trim();
+    std::mt19937_64 random(1);
+    std::vector<std::span<char>> blocks(200'000);
+    std::size_t live = 0;
+    const auto make = [&](std::span<char>& block) {
+        const std::size_t bytes = 1 + random() % (random() % 8 == 0 ? 600 : 64);
+        block = {static_cast<char*>(resource.allocate(bytes)), bytes};
+        std::ranges::fill(block, static_cast<char>(bytes));
+        live += bytes;
+    };
+    const auto drop = [&](std::span<char> block) {
+        ASSERT_EQ(std::ranges::count(block, static_cast<char>(block.size())), std::ssize(block));
+        ASSERT_EQ(Detail::toAddress(block.data()) % 64, 0U);
+        resource.deallocate(block.data(), random() % 4 == 0 ? unknownSize : block.size());
+        live -= block.size();
+    };
+    std::jthread([&] { std::ranges::for_each(blocks, make); }).join(); // They outlive their thread.
+    EXPECT_LT(resource.pool().metadataBytes(), 32 * blocks.size());
+    for (int step = 0; step < 100'000; ++step) {
+        auto& block = blocks[random() % blocks.size()];
+        drop(block);
+        make(block);
+    }
+    resource.trim();
+    EXPECT_NO_THROW(resource.pool().validate());
+    EXPECT_EQ(resource.statistics().liveBytes, live);
+    EXPECT_EQ(resource.statistics().liveBlocks, blocks.size());
+    std::ranges::for_each(blocks, drop);
+    resource.trim();
+    EXPECT_EQ(resource.statistics().heldBytes, 0U);
+}
+
+TEST(CpuResource, AWrongFreeOfATinyBlockChangesNothing) {
+    const CpuMemoryResource resource;
+    std::vector<void*> blocks(100);
+    std::ranges::generate(blocks, [&] { return resource.allocate(100); });
+    const auto before = resource.statistics();
+    resource.deallocate(blocks.back(), 101);
+    resource.deallocate(static_cast<char*>(blocks.back()) + 64, 100);
+    std::ranges::for_each(blocks, [&](void* block) { resource.deallocate(block, 100); });
+    resource.deallocate(blocks.back(), 100);
+    EXPECT_EQ(resource.statistics().invalidFrees, before.invalidFrees + 3);
+    EXPECT_EQ(resource.statistics().liveBytes, before.liveBytes - 100 * blocks.size());
+}
+
+TEST(CpuResource, WorkersThatTakeTurnsShareTheirMemory) {
+    const CpuMemoryResource resource;
+    resource.trim();
+    resource.resetPeaks();
+    std::latch end(1);
+    std::vector<std::jthread> workers;
+    for (int worker = 0; worker < 12; ++worker) {
+        std::latch done(1);
+        workers.emplace_back([&] {
+            std::vector<void*> blocks(worker % 2 == 0 ? 1024 : 8);
+            std::ranges::generate(blocks, [&] { return resource.allocate(64 * mebi / blocks.size()); });
+            std::ranges::for_each(blocks, [&](void* block) { resource.deallocate(block, unknownSize); });
+            done.count_down();
+            end.wait();
+        });
+        done.wait();
+    }
+    end.count_down();
+    EXPECT_LT(resource.statistics().waste(), 0.25);
 }
 
 TEST(Budget, HasAHardLimitAndItsOwnStatistics) {

@@ -162,10 +162,12 @@ TEST_F(SimulatedResource, AWarmCallOnlyAsksWhetherItsStreamIsCapturing) {
     const RawStream raw;
     for (const Stream& stream : {Stream(), Stream::adopt(raw), Stream::adopt(cudaStreamLegacy)}) {
         const TensorAllocator<float, CudaDeviceMemoryResource> allocator(CudaDeviceMemoryResource(), stream);
-        allocator.deallocate(allocator.allocate(mebi), mebi);
-        const std::uint64_t calls = machine().calls;
-        for (std::size_t count = 1; count <= mebi; count *= 2) {
-            allocator.deallocate(allocator.allocate(count), count);
+        std::uint64_t calls = 0;
+        for (int round = 0; round < 3; ++round) {
+            calls = machine().calls;
+            for (std::size_t count = 1; count <= mebi; count *= 2) {
+                allocator.deallocate(allocator.allocate(count), count);
+            }
         }
         const bool asksAboutResets = !StreamRef(stream).link()->context().watched;
         EXPECT_EQ(machine().calls - calls, 2 * std::bit_width(mebi) * (asksAboutResets ? 2U : 1U));

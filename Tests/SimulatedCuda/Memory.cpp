@@ -1,5 +1,5 @@
 // Simulated memory, and copies.
-#include <Mila/Compute/Pool/Block.hpp>
+#include <Mila/Compute/Pool/Heap/Block.hpp>
 #include <SimulatedCuda/Machine.hpp>
 
 #include <fcntl.h>

@@ -59,6 +59,7 @@ protected:
             resource.setLimit({});
             resource.setOutOfMemoryHandler({});
             EXPECT_EQ(resource.statistics().heldBytes, 0U) << resource.pool().name();
+            EXPECT_NO_THROW(resource.pool().validate());
         });
         EXPECT_CUDA(cudaGetLastError());
     }

@@ -103,8 +103,12 @@ TEST(Trace, AMalformedOneIsReportedWithItsLine) {
         {"a 1\nf 1\n", "line 2: block 1 has not"},
         {"a 1\nf 0\nf 0\n", "line 3: block 0 was freed"},
         {"", "no allocation"},
-        {"mila-trace 2\n", "newer release"},
+        {"mila-trace 3\n", "newer release"},
         {"mila-trace 1\na 1 0 0 5\n", "line 2: a budget"},
+        {"mila-trace 1\nc 0 1\n", "line 2: expected"},
+        {"mila-trace 2\nn 0 river 1 0\n", "line 2: a stream's kind"},
+        {"mila-trace 2\nu 0 0\n", "line 2: block 0 has not"},
+        {"mila-trace 2\nw 0 1 -1\n", "line 2: a ticket"},
         {std::string(70'000, 'a'), "line 1: a line may"},
         {"\x80\x04", "PyTorch snapshot"},
         {replaced(rmmLog, ",200,", ",2.1E+09,"),
@@ -120,6 +124,21 @@ TEST(Trace, AMalformedOneIsReportedWithItsLine) {
     for (const auto& [text, message] : cases) {
         EXPECT_THAT([&] { parseTrace(text); }, ThrowsMessage<std::invalid_argument>(HasSubstr(message)));
     }
+}
+
+TEST(Trace, ItsNotesDecideWhetherASecondStreamGetsTheFirstOnesMemory) {
+    const auto heldWith = [](const std::string& between) {
+        const Trace trace = parseTrace("mila-trace 2\nn 0 queue 5 0\nn 1 queue 1 0\na 67108864 0 0 0\nf 0 0\n" +
+                                       between + "a 67108864 1 0 0\n");
+        return replay(trace, {.passes = 2, .limit = {}}).statistics.peakHeldBytes / (64 * mebi);
+    };
+    EXPECT_EQ(heldWith(""), 2U);
+    EXPECT_EQ(heldWith("c 0 5\nw 1 0 4\ne 0 4\n"), 2U);
+    EXPECT_EQ(heldWith("c 0 5\nw 1 0 5\n"), 1U);
+    EXPECT_EQ(heldWith("c 0 5\ne 0 5\n"), 1U);
+    EXPECT_EQ(heldWith("c 0 5\ny 0 5\n"), 1U);
+    EXPECT_EQ(heldWith("n 2 queue 1 0\nc 0 5\nw 2 0 5\nc 2 1\nw 1 2 1\n"), 1U);
+    EXPECT_EQ(heldWith("t 0\n"), 1U);
 }
 
 TEST(Trace, AFilePastTheLimitIsRefusedUnread) {

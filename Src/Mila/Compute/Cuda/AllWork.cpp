@@ -16,14 +16,14 @@ void AllWork::finish() {
     const Ticket ticket = cut();
     for (int device = 0; device < devices; ++device) {
         if (Context::active(device)) {
-            waitFor(Context::primary(device));
+            finishOn(Context::primary(device));
         }
     }
-    advance(ticket);
+    noteEnded(ticket);
 }
 
 // Pinned memory, since the card may be full.
-void AllWork::waitFor(const Context& context) {
+void AllWork::finishOn(const Context& context) {
     constexpr std::size_t bytes = 8;
     finishing_ = true;
     const ScopeExit atEnd([this] { finishing_ = false; });

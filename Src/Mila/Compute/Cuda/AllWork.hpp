@@ -33,6 +33,7 @@ public:
     static AllWork& instance() { return *processWide<Holder>().timeline; }
 
     void finish() override;
+    [[nodiscard]] bool isAllWork() const noexcept override { return true; }
 
 private:
     struct Holder {
@@ -41,7 +42,7 @@ private:
     };
 
     Progress query(Ticket /*ticket*/) override { return Progress::unfenced; }
-    void waitFor(const Context& context);
+    void finishOn(const Context& context);
 
     alignas(64) std::atomic<int> pauses_{0};
     std::atomic<bool> finishing_{false};

@@ -2,7 +2,6 @@
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Platform/System.hpp>
-#include <Mila/Compute/Pool/Diversions.hpp>
 
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
@@ -25,7 +24,6 @@ struct DriverState {
         System::onFork(nullptr, nullptr, [] {
             if (auto& state = processWide<DriverState>(); state.started || state.starting != 0) {
                 state.forked = true;
-                processWide<Diversions>().reasons |= Diversions::forkedFromDevice;
             }
         });
     }

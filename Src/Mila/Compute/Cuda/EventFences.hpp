@@ -5,10 +5,15 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// The fences of one timeline, on two events. The older is left alone until it completes, so that
-/// a queue that is never idle still makes progress. Not thread-safe; needs its context current.
+/// The fences of one timeline, on a few events. The last is recorded again when all are in use, and the older ones are
+/// left alone, so that a queue that is never idle still makes progress. Not thread-safe; needs its context current.
 class EventFences {
 public:
+    struct Slot {
+        CUevent event = nullptr;
+        Timeline::Ticket ticket = 0;
+    };
+
     explicit EventFences(const Context& context) noexcept : context_(&context) {}
     EventFences(const EventFences&) = delete;
     EventFences& operator=(const EventFences&) = delete;
@@ -24,7 +29,7 @@ public:
     /// `recordEvent(event)` records the fence that serves `ticket`. If it fails, what the event held before is lost
     /// too.
     template <class Record> CUresult record(Timeline::Ticket ticket, Record recordEvent) {
-        const std::size_t index = std::min<std::size_t>(pending_, 1);
+        const std::size_t index = std::min(pending_, slots_.size() - 1);
         Slot& slot = slots_[index];
         CUresult result = slot.event != nullptr ? CUDA_SUCCESS : processWide<SpareEvents>().take(*context_, slot.event);
         if (result == CUDA_SUCCESS) {
@@ -48,16 +53,16 @@ public:
             }
             check(result, "cuEventQuery");
             completed_ = slots_[0].ticket;
-            std::swap(slots_[0], slots_[1]);
+            std::rotate(slots_.begin(), slots_.begin() + 1, slots_.begin() + static_cast<std::ptrdiff_t>(pending_));
         }
         return completed_;
     }
 
-    /// The earliest pending event that serves the ticket, or null.
-    [[nodiscard]] CUevent eventFor(Timeline::Ticket ticket) const noexcept {
+    /// The earliest pending fence that serves the ticket, or null.
+    [[nodiscard]] const Slot* serving(Timeline::Ticket ticket) const noexcept {
         for (std::size_t i = 0; i < pending_; ++i) {
             if (ticket <= slots_[i].ticket) {
-                return slots_[i].event;
+                return &slots_[i];
             }
         }
         return nullptr;
@@ -69,13 +74,8 @@ public:
     [[nodiscard]] const Context& context() const noexcept { return *context_; }
 
 private:
-    struct Slot {
-        CUevent event = nullptr;
-        Timeline::Ticket ticket = 0;
-    };
-
     const Context* context_;
-    std::array<Slot, 2> slots_;
+    std::array<Slot, 8> slots_; ///< Those that are pending come first, oldest first.
     std::size_t pending_ = 0;
 
     Timeline::Ticket completed_ = 0;

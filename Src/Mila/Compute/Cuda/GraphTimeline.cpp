@@ -79,7 +79,7 @@ void GraphTimeline::end(bool launchesMayRun) noexcept {
     if (launchesMayRun) {
         lastLaunch_ = AllWork::instance().now();
     } else {
-        advance();
+        noteEnded(lastTicket);
     }
     close();
 }

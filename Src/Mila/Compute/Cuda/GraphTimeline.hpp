@@ -23,7 +23,8 @@ struct CaptureInfo {
 class GraphTimeline final : public Timeline {
 public:
     /// `earlier` holds what the stream had queued before.
-    explicit GraphTimeline(std::shared_ptr<Timeline> earlier) noexcept : earlier_(std::move(earlier)) {}
+    GraphTimeline(std::shared_ptr<Timeline> earlier, std::uint64_t partition)
+        : earlier_(std::move(earlier)), partition_(partition) {}
 
     /// Notes how far the stream has come, and makes sure that it follows where it was at the last call. It may not, if
     /// its handle has passed to another stream or the program has set its dependencies.
@@ -36,13 +37,14 @@ public:
     /// CUDA may call it on a thread of its own, where no CUDA call is allowed.
     void end(bool launchesMayRun) noexcept;
 
-    [[nodiscard]] bool replays() const noexcept override { return true; }
+    [[nodiscard]] std::uint64_t partition() const noexcept override { return partition_; }
     [[nodiscard]] Timeline* continues() const noexcept override { return earlier_.get(); }
 
 private:
     Progress query(Ticket ticket) override;
 
     std::shared_ptr<Timeline> earlier_;
+    std::uint64_t partition_;
     std::atomic<Ticket> lastLaunch_{0}; ///< Of all work.
     std::mutex mutex_; ///< Guards the rest.
     cuuint64_t capture_ = 0;

@@ -29,8 +29,8 @@ std::shared_ptr<GraphTimeline> GraphMemory::timelineOf(CUstream stream, Timeline
         return known->second;
     }
     lock.unlock();
-    auto fresh =
-        std::make_shared<GraphTimeline>(own != nullptr ? own->shared_from_this() : KnownStreams::beforeCapture(stream));
+    auto fresh = std::make_shared<GraphTimeline>(
+        own != nullptr ? own->shared_from_this() : KnownStreams::beforeCapture(stream), partition_);
     lock.lock();
     return timelines_.emplace(key, std::move(fresh)).first->second;
 }
@@ -99,7 +99,7 @@ std::shared_ptr<GraphMemory> Graphs::memoryOf(const CaptureInfo& capture) {
     const Context& context = Context::of(capture.stream); // Which may call `endThoseReset`.
     lock.lock();
     std::erase_if(captures_, [](const auto& entry) { return entry.second.memory.expired(); });
-    const auto [entry, fresh] = captures_.try_emplace(capture.id, Capture{{}, {}, &context});
+    const auto entry = captures_.try_emplace(capture.id, Capture{{}, {}, &context}).first;
     if (auto memory = entry->second.memory.lock()) {
         return memory;
     }

@@ -33,6 +33,7 @@ private:
     /// A handle, with its `Stream`'s timeline, and the thread if it means another stream in each.
     using Key = std::tuple<CUstream, const Timeline*, std::thread::id>;
 
+    std::uint64_t partition_ = Timeline::uniqueNumber();
     std::mutex mutex_;
     std::map<Key, std::shared_ptr<GraphTimeline>> timelines_;
     std::list<std::pair<const Context*, CUevent>> events_;

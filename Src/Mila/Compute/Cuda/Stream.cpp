@@ -66,15 +66,14 @@ void Detail::orderStreams(const StreamRef& first, const StreamRef& second, int d
     };
     const Context& from = contextOf(first);
     const Context& to = contextOf(second);
-    CUstream waiting = queueOf(second);
-    if (queueOf(first) == waiting && &from == &to) {
+    if (queueOf(first) == queueOf(second) && &from == &to) {
         return;
     }
     std::optional<Event> fresh;
     Event* kept = keptEvent(from, queueOf(first));
     Event& queued = kept != nullptr ? *kept : fresh.emplace(from.device);
     queued.record(first);
-    check(ContextScope(to.forStream(waiting))->StreamWaitEvent(waiting, queued.get(), 0), "cuStreamWaitEvent");
+    waitForEvent(second, to, queued);
 }
 
 int Detail::deviceOfStream(const StreamRef& stream) {
@@ -123,10 +122,6 @@ Stream::~Stream() {
 
 int Stream::device() const noexcept { return context_->device; }
 
-void Stream::wait(const Event& event) const {
-    const Context& context = living(context_, get());
-    CUstream queue = queueOf(ref_);
-    check(ContextScope(context.forStream(queue))->StreamWaitEvent(queue, event.get(), 0), "cuStreamWaitEvent");
-}
+void Stream::wait(const Event& event) const { waitForEvent(ref_, living(context_, get()), event); }
 
 } // namespace Mila::Dnn::Compute

@@ -33,7 +33,7 @@ StreamTimeline::Visit::~Visit() {
     }
 }
 
-StreamTimeline::StreamTimeline(const Context& context, CUstream handle, CUcontext green) noexcept
+StreamTimeline::StreamTimeline(const Context& context, CUstream handle, CUcontext green)
     : handle_(handle), green_(green), keepers_(handle == CU_STREAM_LEGACY && green == nullptr ? 1 : 0),
       fences_(context) {
     fencesWanted_ = keepers_ == 0 ? processWide<Lessons>().fencedCalls.load() : 0;
@@ -229,18 +229,37 @@ void StreamTimeline::withEvent(Ticket ticket, const std::function<void(CUevent)>
         if (progressTo(ticket, true) == Progress::reached) {
             return;
         }
-        if (CUevent event = fences_.eventFor(ticket)) {
-            return action(event);
+        if (const auto* fence = fences_.serving(ticket)) {
+            return action(fence->event);
         }
     }
     AllWork::instance().finish();
-    advance(ticket);
+    noteEnded(ticket);
+}
+
+bool StreamTimeline::waitFor(const Fence& fence) {
+    auto* other = dynamic_cast<StreamTimeline*>(fence.timeline.get());
+    if (other == nullptr || other == this || fence.passed()) {
+        return fence.reached();
+    }
+    const std::scoped_lock lock(mutex_, other->mutex_);
+    if (other->progressTo(fence.ticket, true) == Progress::reached) {
+        return true;
+    }
+    const ContextScope scope(green_ != nullptr ? green_ : context().handle);
+    const auto* awaited = other->fences_.serving(fence.ticket);
+    if (awaited == nullptr || !mayTouch() || capturing(handle_)) {
+        return false;
+    }
+    check(scope->StreamWaitEvent(handle_, awaited->event, 0), "cuStreamWaitEvent");
+    noteWait(other->markOf(awaited->ticket));
+    return true;
 }
 
 void StreamTimeline::finishBy(const std::function<void()>& wait) {
     const Ticket ticket = cut();
     wait();
-    advance(ticket);
+    noteEnded(ticket);
 }
 
 } // namespace Mila::Dnn::Compute::Detail

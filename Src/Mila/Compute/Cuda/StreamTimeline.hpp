@@ -33,7 +33,7 @@ public:
     };
 
     /// `green` is the green context whose default stream this is, if any.
-    StreamTimeline(const Context& context, CUstream handle, CUcontext green = nullptr) noexcept;
+    StreamTimeline(const Context& context, CUstream handle, CUcontext green = nullptr);
 
     /// A `Stream` keeps the handle valid from the first call to the second.
     void keep() noexcept;
@@ -68,6 +68,8 @@ public:
     /// Calls `action(event)` with an event that serves the ticket, unless its work has ended. Where there can be
     /// none, it waits for all work.
     void withEvent(Ticket ticket, const std::function<void(CUevent)>& action);
+
+    bool waitFor(const Fence& fence) override;
 
     /// Notes the work that is queued now as ended, once `wait` has returned.
     void finishBy(const std::function<void()>& wait);

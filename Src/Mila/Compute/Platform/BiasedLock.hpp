@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Mutex.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <atomic>
@@ -13,7 +14,7 @@ namespace Mila::Dnn::Compute::Detail {
 ///
 /// A thread that locks it many times in a row is granted a bias, and then enters by raising its own
 /// flag. Any other thread withdraws the bias, fences all threads, and waits for that flag to fall.
-class BiasedLock {
+class MILA_LOCKING(capability("mutex")) BiasedLock {
     struct Bias {
         const void* thread = nullptr;
         std::atomic<bool> inside{false};
@@ -21,13 +22,14 @@ class BiasedLock {
 
 public:
     /// Holds the lock for its life.
-    class Guard {
+    class MILA_LOCKING(scoped_lockable) Guard {
     public:
-        [[gnu::always_inline]] explicit Guard(BiasedLock& lock) : lock_(&lock), bias_(lock.enter()) {}
+        [[gnu::always_inline]] explicit Guard(BiasedLock& lock) MILA_LOCKING(acquire_capability(lock))
+            : lock_(&lock), bias_(lock.enter()) {}
         Guard(const Guard&) = delete;
         Guard& operator=(const Guard&) = delete;
 
-        [[gnu::always_inline]] ~Guard() {
+        [[gnu::always_inline]] ~Guard() MILA_LOCKING(release_capability()) {
             if (bias_ != nullptr) [[likely]] {
                 bias_->inside.store(false, std::memory_order_release);
             } else {

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <linux/membarrier.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/file.h>
@@ -68,6 +69,20 @@ void decommit(void* start, std::size_t bytes) noexcept {
     } else if (chargesForWritableSpace()) {
         mprotect(start, bytes, PROT_NONE);
     }
+}
+
+void discard(void* start, std::size_t bytes) noexcept {
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(start) % page;
+    if (bytes >= lead + page) {
+        madvise(static_cast<std::byte*>(start) + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+    }
+}
+
+void trimMalloc() noexcept {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 void commitShared(void* start, std::size_t bytes) {

@@ -22,6 +22,12 @@ void unreserve(void* start, std::size_t bytes) noexcept;
 void commit(void* start, std::size_t bytes);
 void decommit(void* start, std::size_t bytes) noexcept;
 
+/// Gives back the whole pages in usable space. They are zero when they are next touched, or stay as they are.
+void discard(void* start, std::size_t bytes) noexcept;
+
+/// Has `malloc` give its free memory to the system.
+void trimMalloc() noexcept;
+
 /// As `commit`, but a forked child shares the pages with its parent, as it does those of `cudaHostAlloc`.
 void commitShared(void* start, std::size_t bytes);
 

@@ -10,6 +10,9 @@ namespace Mila::Dnn::Compute::Detail {
 /// A number that one thread at a time changes, and any may read.
 class Counter {
 public:
+    Counter() = default;
+    explicit Counter(std::size_t value) noexcept : value_(value) {}
+
     [[nodiscard, gnu::always_inline]] std::size_t get() const noexcept {
         return value_.load(std::memory_order_relaxed);
     }

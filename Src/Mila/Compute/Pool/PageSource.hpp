@@ -28,7 +28,7 @@ public:
         Layout layout = Layout::segments;
         std::size_t granularity = 2 * Detail::mebibyte; ///< Of every size; a power of two.
         std::size_t capacity = 0; ///< No larger request can succeed.
-        bool releaseWaits = false; ///< `unreserve` waits for all work, as `cudaFree` does.
+        bool releaseWaits = false; ///< `unreserve` waits for all work.
         bool lostInFork = false; ///< A forked child cannot use the source, and never calls it.
     };
 
@@ -51,6 +51,9 @@ public:
 
     /// Called on a run of newly mapped pages, before any is used.
     virtual void enable(Address /*address*/, std::size_t /*bytes*/) {}
+
+    /// Called in a trim on free memory in a page that stays. Its contents are not needed. It must not block.
+    virtual void discard(Address /*address*/, std::size_t /*bytes*/) noexcept {}
 
     /// Called after a trim, to finish any release that the system refused.
     virtual void tidy() noexcept {}

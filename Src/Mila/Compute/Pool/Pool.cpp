@@ -1,14 +1,11 @@
-// A pool's life, its slow paths and its reports.
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
-#include <Mila/Compute/Pool/Diversions.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
 
 #include <fmt/format.h>
 
 #include <cstdio>
-#include <deque>
 
 namespace Mila::Dnn::Compute {
 namespace {
@@ -36,262 +33,265 @@ OutOfMemory::OutOfMemory(std::string_view memoryName, const Figures& figures)
       figures_(figures) {}
 
 Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
-    : slot_(processWide<PoolCount>().made++ % Timeline::laneSlots), alignment_(settings.alignment),
-      capacity_(std::min(source->shape().capacity, largestCapacity)), diversions_(&processWide<Diversions>().reasons),
-      layout_(source->shape().layout), reuse_(settings.reuse), name_(std::move(settings.name)),
-      everything_(std::move(settings.everything)), source_(std::move(source)),
-      unordered_(&lanes_.openStreamless(this, *everything_)), pages_(*source_, [this](Span span) {
-          const std::scoped_lock lock(lostMutex_);
-          return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
-      }) {
+    : slot_(processWide<PoolCount>().made++ % LaneSlots::count), alignment_(settings.alignment),
+      capacity_(std::min(source->shape().capacity, largestCapacity)), source_(std::move(source)),
+      growth_(Growth::forSource(*source_)),
+      context_{this, std::move(settings.name), std::move(settings.everything), settings.reuse == Reuse::inOrder} {
     const std::size_t granularity = source_->shape().granularity;
     if (!std::has_single_bit(alignment_) || !std::has_single_bit(granularity) || capacity_ == 0) {
         throw std::invalid_argument(
             fmt::format("a pool needs a capacity, and powers of two for its alignment ({}) and granularity ({})",
                         alignment_, granularity));
     }
-    alignment_ = std::max<std::size_t>(alignment_, 64);
-    processWide<Recorder>(); // Which starts if the environment asks for it.
+    alignment_ = std::max(alignment_, Slab::step);
+    tinyBytes_ = settings.hostOnly && alignment_ == Slab::step && reusesMemory() ? Tuning::tinyBytes : 0;
+    followRecording();
 }
 
 Pool::~Pool() {
-    releaseAll();
-    for (Lane& lane : lanes_) {
-        Lane* expected = &lane;
-        lane.timeline->lanes_[slot_].compare_exchange_strong(expected, nullptr);
+    reclaimer_.releaseAll(false);
+    partitions_.forEachLane([](Lane& lane) { lane.freeFence().timeline->lanes().forget(&lane); });
+}
+
+Lane* Pool::laneElsewhere(Timeline& timeline) const noexcept {
+    Lane* lane = &timeline == &everything() ? partitions_.streamless() : timeline.lanes().findAnywhere(this);
+    return lane != nullptr && lane->pool == this ? lane : nullptr;
+}
+
+Lane& Pool::enter(Timeline& timeline) {
+    if (Lane* lane = &timeline != &everything() ? cachedLane(timeline) : nullptr;
+        lane != nullptr && lane->enter(timeline)) {
+        return *lane;
     }
+    for (;;) { // It may retire before it is entered.
+        if (Lane& lane = partitions_.laneOf(timeline); lane.enter(timeline)) {
+            if (&timeline != &everything()) {
+                timeline.lanes().set(this, slot_, &lane);
+            }
+            return lane;
+        }
+    }
+}
+
+template <class Attempt> void Pool::untilHandlerGivesUp(std::size_t bytes, const Attempt& attempt) {
+    if (bytes > capacity_) {
+        throwOutOfMemory(bytes);
+    }
+    while (!attempt()) {
+        const auto handler = (Mutex::Guard(handlerMutex_), std::shared_ptr(handler_));
+        if (!handler || !(*handler)(bytes)) {
+            throwOutOfMemory(bytes);
+        }
+    }
+}
+
+template <class Attempt> void* Pool::allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt) {
+    Lane& lane = enter(timeline);
+    const ScopeExit atEnd([&lane] { lane.leave(); });
+    void* pointer = nullptr;
+    untilHandlerGivesUp(bytes, [&] { return (pointer = attempt(lane)) != nullptr; });
+    context_.usage.watch(lane.account());
+    if (context_.recorded) {
+        processWide<Recorder>().allocated(name(), pointer, bytes, timeline);
+        if (!processWide<Recorder>().recording()) {
+            followRecording();
+        }
+    }
+    return pointer;
 }
 
 void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait) {
     if (!std::has_single_bit(alignment)) {
         throw std::invalid_argument(fmt::format("an alignment must be a power of two, not {}", alignment));
     }
-    if (bytes > capacity_ || alignment > capacity_) {
+    if (alignment > capacity_) {
         throwOutOfMemory(bytes);
     }
-    const std::size_t slack = alignment > alignment_ ? alignment - alignment_ : 0;
-    const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), layout_ == Layout::exact ? 1 : alignment_);
-    const Visit visit(*this, timeline);
-    const Request request{visit.lane, bytes, alignment, size + slack, mayWait};
-
-    collect(request);
-    void* pointer = serve(request);
-    if (pointer == nullptr) {
-        pointer = awaitOwnFrees(request);
-    }
-    if (pointer == nullptr) {
-        pointer = supplyAndServe(request, false);
-    }
-    if (pointer == nullptr) {
-        pointer = serveUnderPressure(bytes, [&] { return supplyAndServe(request, true); });
-    }
-    watchPeak(request.lane);
-    processWide<Recorder>().allocated(name_, pointer, bytes, timeline);
-    return pointer;
-}
-
-void* Pool::serve(const Request& request, bool underPressure) {
-    Lane& lane = request.lane;
-    const Lane::Guard guard(lane.lock);
-    Block* block = layout_ == Layout::exact ? nullptr : lane.take(request.size, true);
-    if (block == nullptr && underPressure) {
-        block = lane.arena.takeTightly(request.size);
-    }
-    if (block == nullptr) {
-        return nullptr;
-    }
-    if (request.alignment > alignment_) {
-        block = lane.arena.align(block, request.size - (request.alignment - alignment_), request.alignment);
-    }
-    return lane.admit(block, request.bytes);
-}
-
-Lane* Pool::streamlessLane(const Timeline& timeline) const noexcept {
-    return &timeline == everything_.get() && layout_ != Layout::exact ? lanes_.streamless() : nullptr;
-}
-
-Lane& Pool::laneOf(Timeline& timeline) {
-    if (&timeline == everything_.get()) {
-        return lanes_.openStreamless(this, timeline);
-    }
-    if (Lane* lane = cachedLane(timeline)) {
-        return *lane;
-    }
-    if (timeline.replays()) {
-        for (Lane& vacant : lanes_) {
-            if (!vacant.streamless && vacant.spareBytes() != 0 && lanes_.hasClosed(vacant)) {
-                recall(vacant, true);
-            }
+    return allocateBy(bytes, timeline, [&](Lane& lane) {
+        const std::size_t size = roundUp(std::max<std::size_t>(bytes, 1), reusesMemory() ? alignment_ : 1);
+        Lane::Request request{bytes, size};
+        if (alignment > alignment_) {
+            request = {bytes, size + alignment - alignment_, alignment, size};
+        } else if (bytes - 1 < tinyBytes_ && lane.allocations() >= Tuning::loansBeforeHeap) {
+            request = {.bytes = bytes, .size = Tuning::slabBytes, .forSlab = true};
         }
-    }
-    Lane& lane = lanes_.open(
-        this, timeline, reuse_ == Reuse::inOrder ? Lane::Kind::inOrder : Lane::Kind::afterCompletion, *everything_);
-    if (layout_ != Layout::exact) { // Which must never take the fast path.
-        timeline.lanes_[slot_].store(&lane);
-        if (timeline.closed()) {
-            timeline.close();
-        }
-    }
-    return lane;
+        return supplier_.allocate({lane, timeline, request, mayWait});
+    });
 }
 
-Lane& Pool::enter(Timeline& timeline) {
-    for (;;) {
-        Lane& lane = laneOf(timeline);
-        if (const Lane::Guard guard(lane.lock); lane.timeline.get() == &timeline) {
-            ++lane.threadsInNeed;
-            return lane;
-        }
-        timeline.lanes_[slot_].store(nullptr); // It has passed to another timeline meanwhile.
+void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline, bool mayWait) {
+    if (!canExtend()) {
+        throw std::logic_error("blocks in " + name() + " cannot grow in place");
+    }
+    return allocateBy(bytes, timeline, [&](Lane& lane) {
+        return supplier_.allocateExtensible({lane, timeline, {bytes}, mayWait}, std::min(capacity, capacity_));
+    });
+}
+
+void Pool::extend(void* pointer, std::size_t bytes) {
+    Block* block = nullptr;
+    Lane* lane = partitions_.findHome(
+        toAddress(pointer), nullptr, [&](Lane& home) { return (block = home.enterAt(toAddress(pointer))) != nullptr; });
+    if (lane == nullptr) {
+        throwNotLive(pointer);
+    }
+    const ScopeExit atEnd([lane] { lane->leave(); });
+    if (bytes > block->requested) {
+        untilHandlerGivesUp(bytes > capacity_ ? bytes : bytes - block->requested,
+                            [&] { return supplier_.extend(*lane, block, bytes); });
+        context_.usage.watch(lane->account());
     }
 }
 
-void Pool::free(void* pointer, std::size_t bytes, Timeline* freeing, bool afterOwn) noexcept {
-    std::optional<std::size_t> otherSize;
-    const auto freeBlock = [&](Lane& home, Block** link) {
-        if (!hasSize(**link, bytes)) {
-            otherSize = (*link)->requested;
-            return;
-        }
-        processWide<Recorder>().freed(name_, pointer, freeing != nullptr ? *freeing : *home.timeline);
-        home.free(home.dismiss(link), freeing, afterOwn);
-    };
-    if (pointer == nullptr) {
+void Pool::free(Lane::Free call) noexcept {
+    if (call.key == 0) {
         return;
     }
-    if (!lanes_.withBlock(toAddress(pointer), freeing != nullptr ? cachedLane(*freeing) : nullptr, freeBlock)) {
-        if (const std::scoped_lock lock(lostMutex_); lost_.erase(toAddress(pointer)) == 0) {
-            reportInvalidFree(pointer, bytes, {});
-        }
-    } else if (otherSize) {
-        reportInvalidFree(pointer, bytes, otherSize);
+    Lane* likely = call.timeline != nullptr ? cachedLane(*call.timeline) : nullptr;
+    const bool found =
+        partitions_.findHome(call.key, likely, [&call](Lane& lane) { return lane.free(call); }) != nullptr;
+    if (found ? call.otherSize.has_value() : !growth_->forgetLost(call.key)) {
+        reportInvalidFree(call);
     }
 }
 
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
-    if (!lanes_.withBlock(toAddress(pointer), cachedLane(timeline),
-                          [&](Lane& home, Block** link) { earlierWork = home.share(*link, timeline); })) {
+    if (partitions_.findHome(toAddress(pointer), cachedLane(timeline), [&](Lane& lane) {
+            return lane.recordUse(toAddress(pointer), timeline, earlierWork);
+        }) == nullptr) {
         throwNotLive(pointer);
     }
     return earlierWork;
 }
 
-void Pool::throwNotLive(const void* pointer) const {
-    throw std::invalid_argument(fmt::format("{} is not the start of a live block in {}", pointer, name_));
+void Pool::trim() {
+    reclaimer_.trim();
+    if (context_.recorded && reusesMemory()) {
+        processWide<Recorder>().trimmed(name());
+    }
 }
 
-void Pool::notePeak(Lane& lane) { lanes_.notePeak(lane); }
+void Pool::throwNotLive(const void* pointer) const {
+    throw std::invalid_argument(fmt::format("{} is not the start of a live block in {}", pointer, name()));
+}
 
-void Pool::reportInvalidFree(const void* pointer, std::size_t bytes, std::optional<std::size_t> realBytes) noexcept {
+void Pool::reportInvalidFree(const Lane::Free& call) noexcept {
     ++invalidFrees_;
     std::array<char, 96> reason{"it was freed before, or this pool did not allocate it"};
-    if (realBytes) {
-        std::snprintf(reason.data(), reason.size(), "the block there has %zu bytes, not %zu", *realBytes, bytes);
+    if (call.otherSize) {
+        std::snprintf(reason.data(), reason.size(), "the block there has %zu bytes, not %zu", *call.otherSize,
+                      call.bytes);
     }
-    std::fprintf(stderr, "MilaCompute: ignored an invalid free of %p in %s: %s\n", pointer, name_.c_str(),
+    std::fprintf(stderr, "MilaCompute: ignored an invalid free of %p in %s: %s\n", toPointer(call.key), name().c_str(),
                  reason.data());
 }
 
 void Pool::throwOutOfMemory(std::size_t bytes) {
     const MemoryStatistics now = statistics();
-    throw OutOfMemory(name_, {bytes, now.liveBytes, now.heldBytes, source_->freeBytes(), limit()});
+    throw OutOfMemory(name(), {bytes, now.liveBytes, now.heldBytes, source_->freeBytes(), limit()});
 }
 
 std::optional<std::size_t> Pool::limit() const noexcept {
-    const std::size_t bytes = limit_;
-    return bytes != noLimit ? std::optional(bytes) : std::nullopt;
+    const std::size_t bytes = growth_->limit();
+    return bytes != unknownSize ? std::optional(bytes) : std::nullopt;
 }
 
 void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {
-    const std::scoped_lock lock(growthMutex_);
-    handler_.swap(handler);
+    auto shared = handler ? std::make_shared<const OutOfMemoryHandler>(std::move(handler)) : nullptr;
+    const Mutex::Guard guard(handlerMutex_);
+    handler_.swap(shared);
 }
 
 MemoryStatistics Pool::statistics() {
-    MemoryStatistics result;
-    for (Lane& lane : lanes_) {
-        result.liveBlocks += lane.arena.live().size();
-        result.liveBytes += lane.liveBytes.get();
-        result.allocations += lane.allocations.get();
-    }
-    result.peakLiveBytes = std::max(lanes_.peakLive(), result.liveBytes);
-    result.heldBytes = pages_.held();
-    result.peakHeldBytes = std::max(pages_.peakHeld(), result.heldBytes);
+    MemoryStatistics result = context_.usage.statistics();
+    result.heldBytes = growth_->held();
+    result.peakHeldBytes = std::max(growth_->peakHeld(), result.heldBytes);
     result.driverCalls = source_->driverCalls();
     result.invalidFrees = invalidFrees_;
-    result.mappings = pages_.mappings();
+    result.mappings = growth_->mappings();
     return result;
 }
 
 std::size_t Pool::metadataBytes() {
-    std::size_t bytes = sizeof(Pool) + pages_.mappings() * sizeof(Page);
-    for (Lane& lane : lanes_) {
-        const Lane::Guard guard(lane.lock);
-        bytes += lane.arena.metadataBytes();
-    }
-    return bytes;
+    return sizeof(Pool) + growth_->mappings() * sizeof(Page) + (lost_ ? 0 : partitions_.metadataBytes());
 }
 
 void Pool::resetPeaks() {
-    lanes_.resetPeak();
-    pages_.resetPeak();
+    context_.usage.resetPeak();
+    growth_->resetPeak();
 }
 
 void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit) {
-    for (Lane& lane : lanes_) {
-        const Lane::Guard guard(lane.lock);
-        lane.arena.live().forEach([&](const Block& block) { visit(toPointer(block.key), block.requested); });
+    if (!lost_) {
+        partitions_.forEachLane([&](Lane& lane) {
+            lane.forEachLive(
+                [&](void* pointer, std::size_t bytes, const Timeline& /*timeline*/) { visit(pointer, bytes); });
+        });
     }
 }
 
-void Pool::recordLiveBlocks() {
+void Pool::validate() {
+    const std::size_t pageBytes = growth_->validate();
+    std::size_t bytes = 0;
+    partitions_.forEach([&bytes](Partition& partition) {
+        partition.validate();
+        bytes += partition.commons().bytes();
+    });
+    partitions_.forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
+    ensure(bytes == pageBytes, "every page is in a heap");
+}
+
+// A recording may start or end meanwhile, so it asks until the answer stays.
+void Pool::followRecording() noexcept {
+    auto& recorder = processWide<Recorder>();
+    for (bool covered = recorder.covers(name()), known = !covered; covered != known;
+         covered = recorder.covers(name())) {
+        context_.recorded = known = covered;
+        diverted_ = covered || lost_ || !reusesMemory();
+    }
+}
+
+void Pool::joinRecording() {
     ForkGuard::forEachOwner(typeid(Pool), [](void* owner) {
         Pool& pool = *static_cast<Pool*>(owner);
-        for (Lane& lane : pool.lanes_) {
-            const Lane::Guard guard(lane.lock);
-            lane.arena.live().forEach([&](const Block& block) {
-                processWide<Recorder>().allocated(pool.name_, toPointer(block.key), block.requested, *lane.timeline);
+        if (pool.followRecording(); pool.context_.recorded && !pool.lost_) {
+            pool.partitions_.forEachLane([&pool](Lane& lane) {
+                lane.forEachLive([&pool](void* pointer, std::size_t bytes, const Timeline& timeline) {
+                    processWide<Recorder>().allocated(pool.name(), pointer, bytes, timeline);
+                });
             });
         }
     });
 }
 
-// A source that the child loses may hold these locks over a driver's call, and the driver has locks of its own
-// around a fork. So that pool is not stopped: the child gets new locks, and only ever reads its figures.
+// A source that the child loses may hold the pool's locks over a driver's call, and the driver has locks of its own
+// around a fork. So that pool is not stopped, but for its figures.
 void Pool::beforeFork() noexcept {
-    if (source_->shape().lostInFork) {
-        return;
+    if (!source_->shape().lostInFork) {
+        growth_->mutex().lock();
+        partitions_.lockAll();
+        growth_->lostMutex().lock();
     }
-    for (std::mutex* mutex : {&growthMutex_, &lostMutex_, &lanes_.mutex()}) {
-        mutex->lock();
-    }
-    for (Lane& lane : lanes_) {
-        lane.lock.lock();
-    }
+    context_.usage.mutex().lock();
+    handlerMutex_.lock();
 }
 
 void Pool::afterFork(bool inChild) noexcept {
-    const auto release = [inChild, stopped = !source_->shape().lostInFork](auto& lock) {
-        if (stopped) {
-            lock.unlock();
-        } else if (inChild) {
-            std::construct_at(&lock);
+    handlerMutex_.unlock();
+    context_.usage.mutex().unlock();
+    if (source_->shape().lostInFork) {
+        if (inChild) {
+            diverted_ = lost_ = true;
         }
-    };
-    for (Lane& lane : lanes_) {
-        release(lane.lock);
-        if (inChild) { // Its other threads are gone.
-            lane.threadsInNeed = 0;
-            lane.lastThreadInNeed = nullptr;
-        }
+        return;
     }
     if (inChild) {
-        rangesInFlight_ = 0;
+        growth_->forgetOtherThreads();
     }
-    for (std::mutex* mutex : {&growthMutex_, &lostMutex_, &lanes_.mutex()}) {
-        release(*mutex);
-    }
+    growth_->lostMutex().unlock();
+    partitions_.unlockAll(inChild);
+    growth_->mutex().unlock();
 }
 
 } // namespace Mila::Dnn::Compute

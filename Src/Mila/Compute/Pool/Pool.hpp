@@ -1,14 +1,8 @@
 #pragma once
 
 #include <Mila/Compute/Platform/Fork.hpp>
-#include <Mila/Compute/Pool/LaneSet.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
-#include <Mila/Compute/Pool/PageTable.hpp>
-#include <Mila/Compute/Pool/Statistics.hpp>
-
-#include <functional>
-#include <set>
-#include <string>
+#include <Mila/Compute/Pool/Supplier.hpp>
 
 namespace Mila::Dnn::Compute {
 
@@ -31,6 +25,8 @@ public:
         Reuse reuse = Reuse::inOrder;
         /// All work together: what calls without a stream wait for.
         std::shared_ptr<Timeline> everything = std::make_shared<HostTimeline>();
+        /// No queued work ever touches the memory, and its alignment is 64. Tiny blocks then share slabs.
+        bool hostOnly = false;
     };
 
     Pool(Settings settings, std::unique_ptr<PageSource> source);
@@ -43,27 +39,15 @@ public:
     template <class Allowed = std::true_type>
     [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline,
                                              Allowed allowed = {}) {
-        Detail::Lane* lane = fastLane(timeline);
+        Lane* lane = fastLane(timeline);
         if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment))
             [[unlikely]] {
             return nullptr;
         }
-        void* pointer = nullptr;
-        {
-            const Detail::Lane::Guard guard(lane->lock);
-            Detail::Block* block =
-                lane->timeline.get() == &timeline ? lane->take(Detail::roundUp(bytes, alignment_), false) : nullptr;
-            if (block == nullptr) [[unlikely]] {
-                return nullptr;
-            }
-            lane->arena.live().prefetch(block->key);
-            if (!allowed()) [[unlikely]] {
-                lane->arena.give(block);
-                return nullptr;
-            }
-            pointer = lane->admit(block, bytes);
-        }
-        watchPeak(*lane);
+        void* pointer = std::is_same_v<Allowed, std::true_type> && bytes <= tinyBytes_
+                            ? lane->tryAllocateTiny(bytes, timeline)
+                            : lane->tryAllocate(bytes, Detail::roundUp(bytes, alignment_), timeline, allowed);
+        context_.usage.watch(lane->account());
         return pointer;
     }
 
@@ -71,56 +55,45 @@ public:
     template <class Allowed = std::true_type>
     [[gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline,
                                               Allowed allowed = {}) noexcept {
-        Detail::Lane* lane = fastLane(timeline);
+        Lane* lane = fastLane(timeline);
         if (lane == nullptr) [[unlikely]] {
             return false;
         }
-        const Detail::Lane::Guard guard(lane->lock);
-        Detail::Block** link = lane->arena.live().find(Detail::toAddress(pointer));
-        if (*link == nullptr || !hasSize(**link, bytes) || (*link)->shared || (*link)->tenure != lane->tenure ||
-            lane->timeline.get() != &timeline) [[unlikely]] {
-            return false;
-        }
-        __builtin_prefetch((*link)->before, 1);
-        __builtin_prefetch((*link)->after, 1);
-        if (!allowed()) [[unlikely]] {
-            return false;
-        }
-        if (lane->inOrder) [[likely]] {
-            lane->lastFree = timeline.now();
-            lane->arena.give(lane->dismiss(link));
-        } else {
-            lane->free(lane->dismiss(link), &timeline);
-        }
-        return true;
+        return std::is_same_v<Allowed, std::true_type> && bytes - 1 < tinyBytes_
+                   ? lane->tryFreeTiny(Detail::toAddress(pointer), bytes)
+                   : lane->tryFree(Detail::toAddress(pointer), bytes, timeline, allowed);
     }
 
     /// A block for work on `timeline`; for `everything()`, one that no queued work touches. While there is room,
-    /// only a call that `mayWait`, as `cudaFree` would, waits for all work.
+    /// only a call that `mayWait` waits for all work.
     void* allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait = false);
 
     /// Frees a block after the work queued on `timeline` and on its own. Never waits for the device.
     /// A pointer that is not live, or a wrong size, is reported and ignored.
-    void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept { free(pointer, bytes, &timeline); }
+    void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+        free({Detail::toAddress(pointer), bytes, &timeline});
+    }
 
     /// The same, where `timeline` is known to follow the block's work on its own.
     void deallocateOnTimelineAlone(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
-        free(pointer, bytes, &timeline, false);
+        free({Detail::toAddress(pointer), bytes, &timeline, false});
     }
 
     /// The same, after the work on the block's own timeline alone.
-    void deallocateOnOwnTimeline(void* pointer, std::size_t bytes) noexcept { free(pointer, bytes, nullptr); }
+    void deallocateOnOwnTimeline(void* pointer, std::size_t bytes) noexcept {
+        free({Detail::toAddress(pointer), bytes});
+    }
 
-    /// For a free that may wait as `cudaFree` does. It waits for all work if the blocks that need that have piled up
-    /// and made calls that may not wait grow the pool.
-    void clearBacklog();
+    /// For a free that may wait for all work. It does so if the blocks that need that have piled up, and made calls
+    /// that may not wait grow the pool.
+    void clearBacklog() { reclaimer_.clearBacklog(); }
 
     /// Makes the block's free wait for `timeline` too. Throws `std::invalid_argument` unless it is a live block.
     /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
     std::optional<Detail::Fence> recordUse(const void* pointer, Timeline& timeline);
 
     /// Whether the source can add pages to a range, as the next two calls need.
-    [[nodiscard]] bool canExtend() const noexcept { return layout_ > Layout::segments; }
+    [[nodiscard]] bool canExtend() const noexcept { return growth_->canExtend(); }
 
     /// A block that `extend` can lengthen in place, up to `capacity`.
     void* allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline& timeline, bool mayWait = false);
@@ -129,21 +102,24 @@ public:
     void extend(void* pointer, std::size_t bytes);
 
     /// Whether calls must take the slow path now.
-    [[nodiscard]] bool diverted() const noexcept { return diversions_->load(std::memory_order_relaxed) != 0; }
+    [[nodiscard]] bool diverted() const noexcept { return diverted_.load(std::memory_order_relaxed); }
 
-    /// Waits for the work on freed blocks, and returns every unused page to the source.
+    /// False where each block is an allocation of the source's.
+    [[nodiscard]] bool reusesMemory() const noexcept { return growth_->reusesMemory(); }
+
+    /// Waits for the work on freed blocks, and gives back every unused page and record.
     void trim();
 
     /// Forgets all memory, because the source has lost it. Later frees of its blocks are ignored.
-    void abandon();
+    void abandon() { reclaimer_.releaseAll(true); }
 
     /// The most that the pool may hold. It does not shrink the pool: `trim` does.
-    void setLimit(std::optional<std::size_t> bytes) noexcept { limit_ = bytes.value_or(noLimit); }
+    void setLimit(std::optional<std::size_t> bytes) noexcept { growth_->setLimit(bytes.value_or(unknownSize)); }
     [[nodiscard]] std::optional<std::size_t> limit() const noexcept;
     void setOutOfMemoryHandler(OutOfMemoryHandler handler);
 
     [[nodiscard]] MemoryStatistics statistics();
-    [[nodiscard]] std::size_t heldBytes() const noexcept { return pages_.held(); }
+    [[nodiscard]] std::size_t heldBytes() const noexcept { return growth_->held(); }
     void resetPeaks();
 
     /// Roughly how much host memory the pool's own records take.
@@ -152,138 +128,57 @@ public:
     /// Calls `visit(pointer, bytes)` for each live block. `visit` must not call the pool.
     void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
 
-    /// Tells the recorder of every pool's live blocks.
-    static void recordLiveBlocks();
+    /// Throws `std::logic_error` if the pool's records contradict each other. No other call may be under way.
+    void validate();
 
-    [[nodiscard]] const std::string& name() const noexcept { return name_; }
-    [[nodiscard]] Timeline& everything() const noexcept { return *everything_; }
+    /// Has every pool that the recording covers tell the recorder of its calls, and first of its live blocks.
+    static void joinRecording();
+
+    [[nodiscard]] const std::string& name() const noexcept { return context_.name; }
+    [[nodiscard]] Timeline& everything() const noexcept { return *context_.everything; }
     [[nodiscard]] PageSource& source() const noexcept { return *source_; }
 
 private:
     friend class Detail::ForkGuard;
     using Lane = Detail::Lane;
-    using Layout = PageSource::Layout;
-    static constexpr std::size_t noLimit = std::numeric_limits<std::size_t>::max();
 
-    /// Keeps a timeline's lane from passing to another.
-    class Visit {
-    public:
-        Visit(Pool& pool, Timeline& timeline) : lane(pool.enter(timeline)) {}
-        Visit(const Visit&) = delete;
-        Visit& operator=(const Visit&) = delete;
-        ~Visit() { --lane.threadsInNeed; }
-
-        Lane& lane;
-    };
-
-    struct Request {
-        Lane& lane;
-        std::size_t bytes;
-        std::size_t alignment;
-        std::size_t size; ///< Rounded, with room to align.
-        bool mayWait;
-    };
-
-    struct RetiredStitch {
-        std::unique_ptr<Detail::Stitch> stitch;
-        Detail::Fence fence;
-    };
-
-    static bool hasSize(const Detail::Block& block, std::size_t bytes) noexcept {
-        return block.requested == bytes || bytes == unknownSize;
+    [[nodiscard, gnu::always_inline]] Lane* cachedLane(Timeline& timeline) const noexcept {
+        Lane* lane = timeline.lanes().find(this, slot_);
+        return lane != nullptr && lane->pool == this ? lane : laneElsewhere(timeline);
     }
 
-    [[nodiscard, gnu::always_inline]] Lane* cachedLane(const Timeline& timeline) const noexcept {
-        Lane* lane = timeline.lanes_[slot_].load(std::memory_order_acquire);
-        return lane != nullptr && lane->pool == this ? lane : streamlessLane(timeline);
-    }
-
-    [[nodiscard, gnu::always_inline]] Lane* fastLane(const Timeline& timeline) const noexcept {
+    [[nodiscard, gnu::always_inline]] Lane* fastLane(Timeline& timeline) const noexcept {
         return diverted() ? nullptr : cachedLane(timeline);
     }
 
-    [[gnu::always_inline]] void watchPeak(Lane& lane) {
-        if (lane.liveBytes.get() > lane.allowance.get()) [[unlikely]] {
-            notePeak(lane);
-        }
-    }
-
-    // Pool.cpp
-    void notePeak(Lane& lane);
-    [[nodiscard, gnu::cold]] Lane* streamlessLane(const Timeline& timeline) const noexcept;
-    Lane& laneOf(Timeline& timeline);
+    [[nodiscard, gnu::cold]] Lane* laneElsewhere(Timeline& timeline) const noexcept;
     Lane& enter(Timeline& timeline);
-    void free(void* pointer, std::size_t bytes, Timeline* freeing, bool afterOwn = true) noexcept;
+    template <class Attempt> void* allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt);
+    template <class Attempt> void untilHandlerGivesUp(std::size_t bytes, const Attempt& attempt);
+    void free(Lane::Free call) noexcept;
+    void followRecording() noexcept;
     void beforeFork() noexcept;
     void afterFork(bool inChild) noexcept;
-    void* serve(const Request& request, bool underPressure = false);
-    void reportInvalidFree(const void* pointer, std::size_t bytes, std::optional<std::size_t> realBytes) noexcept;
+    void reportInvalidFree(const Lane::Free& call) noexcept;
     [[noreturn]] void throwNotLive(const void* pointer) const;
     [[noreturn]] void throwOutOfMemory(std::size_t bytes);
-
-    // PoolGrowth.cpp
-    void* supplyAndServe(const Request& request, bool underPressure);
-    [[nodiscard]] bool stitches(std::size_t size) const noexcept;
-    [[nodiscard]] bool bloated(std::size_t request, std::size_t share);
-    void* serveExactly(const Request& request);
-    void supply(const Request& request, std::size_t size, bool underPressure);
-    Detail::Extent grow(Lane& lane, std::size_t missing, std::size_t size, bool underPressure);
-    void checkLimit(std::size_t growth) const;
-    [[nodiscard]] std::size_t segmentFor(const Request& request, std::size_t size);
-
-    // PoolBacklog.cpp
-    void collect(const Request& request);
-    void settle();
-    void* awaitOwnFrees(const Request& request);
-    [[nodiscard]] std::size_t toleratedBacklog() const noexcept;
-
-    // PoolLending.cpp
-    bool gather(Lane& lane);
-    void shed(Lane& lane) noexcept;
-    bool borrow(Lane& lane, std::size_t size, std::size_t missing, bool underPressure);
-
-    // PoolExtension.cpp
-    void* withRoom(Lane& lane, std::size_t bytes, const std::function<void*()>& attempt);
-
-    // PoolReclaim.cpp
-    void* serveUnderPressure(std::size_t bytes, const std::function<void*()>& attempt);
-    bool reclaim(const std::function<bool()>& enough);
-    void recall(Lane& lane, bool onlyReady);
-    std::vector<Detail::Fence> recallAll(bool onlyReady);
-    void releaseIdle();
-    void releaseUnused();
-    void releaseAll() noexcept;
-    void retireStitches(Lane& lane, std::size_t keptBytes);
-    void unmapRetiredStitches();
-    void unreserveEmptyRanges() noexcept;
 
     std::size_t slot_;
     std::size_t alignment_;
     std::size_t capacity_;
-    const std::atomic<unsigned>* diversions_;
-    Layout layout_;
-    Reuse reuse_;
-    std::string name_;
-    std::shared_ptr<Timeline> everything_;
+    std::size_t tinyBytes_ = 0;
+    std::atomic<bool> diverted_{false};
+    bool lost_ = false; ///< In a forked child that cannot use the source. It only ever reads the figures.
+
     std::unique_ptr<PageSource> source_;
-    Detail::LaneSet lanes_;
-    Lane* unordered_; ///< A lane of `everything_`, in which idle memory merges. No work touches its free blocks.
-    std::atomic<std::size_t> limit_{noLimit};
+    std::unique_ptr<Detail::Growth> growth_;
+    Detail::LaneContext context_;
+    Detail::Partitions partitions_{context_};
+    Detail::Reclaimer reclaimer_{context_, partitions_, *growth_, *source_};
+    Detail::Supplier supplier_{context_, partitions_, *growth_, reclaimer_, source_->shape().granularity};
     std::atomic<std::uint64_t> invalidFrees_{0};
-    std::atomic<std::size_t> rangesInFlight_{0};
-    std::atomic<bool> streamsOverlap_{false}; ///< Since the last trim, a lane has wanted a busy lane's memory.
-
-    std::atomic<bool> backlogHurts_{false}; ///< Since the last trim, the pool has grown past a backlog.
-
-    // Locks are taken in this order, and then the lane set's and a lane's. A free never takes the first, and only
-    // its holder takes two lanes' locks.
-    std::mutex growthMutex_;
-    Detail::PageTable pages_;
-    std::vector<RetiredStitch> retired_;
-    std::size_t largestSegment_ = 0; ///< Since the last trim.
-    OutOfMemoryHandler handler_;
-    std::mutex lostMutex_;
-    std::set<Address> lost_; ///< Blocks that were live at `abandon`. Their addresses are not used again.
+    Detail::Mutex handlerMutex_;
+    std::shared_ptr<const OutOfMemoryHandler> handler_ MILA_GUARDED_BY(handlerMutex_);
 
     Detail::ForkGuard forkGuard_{*this};
 };

@@ -1,6 +1,6 @@
 #include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
-#include <Mila/Compute/Pool/Diversions.hpp>
+
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
@@ -31,33 +31,38 @@ BudgetLabel::BudgetLabel(const std::string& name) noexcept : outer_(currentBudge
 
 BudgetLabel::~BudgetLabel() { currentBudget() = outer_; }
 
-Recorder::Recorder() : pendingPath_(System::environment("MILA_COMPUTE_TRACE")) {
+Recorder::Recorder()
+    : pendingPath_(System::environment("MILA_COMPUTE_TRACE")),
+      memory_(System::environment("MILA_COMPUTE_TRACE_MEMORY")) {
     System::onFork(nullptr, nullptr, [] { // The file is the parent's, and a lost thread may hold a mutex.
         auto& recorder = processWide<Recorder>();
         std::construct_at(&recorder.writing_);
         std::construct_at(&recorder.mutex_);
         std::construct_at(&recorder.session_);
-        recorder.setRecording(false);
+        recorder.recording_ = false;
     });
-    setRecording(!pendingPath_.empty());
+    recording_ = !pendingPath_.empty();
 }
 
-void Recorder::setRecording(bool on) noexcept {
-    recording_ = on;
-    auto& reasons = processWide<Diversions>().reasons;
-    on ? reasons |= Diversions::recording : reasons &= ~Diversions::recording;
+bool Recorder::covers(const std::string& pool) noexcept {
+    if (!recording_) {
+        return false;
+    }
+    const std::scoped_lock lock(mutex_);
+    return pool.find(memory_) != std::string::npos;
 }
 
 Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) {
-    file.append("mila-trace 1\n");
+    file.append("mila-trace 2\n");
 }
 
-void Recorder::start(const std::string& path) {
+void Recorder::start(const std::string& path, std::string memory) {
     const std::scoped_lock lock(writing_, mutex_);
     end();
     ++starts_;
     session_ = std::make_unique<Session>(path);
-    setRecording(true);
+    memory_ = std::move(memory);
+    recording_ = true;
 }
 
 void Recorder::stop() noexcept {
@@ -75,7 +80,7 @@ void Recorder::end() noexcept {
     }
     written_ = events_;
     session_.reset();
-    setRecording(false);
+    recording_ = false;
 }
 
 // A call returns only once its event is in the file, but one thread's write serves all that wait.
@@ -132,23 +137,32 @@ std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::stri
     return entry->second;
 }
 
-// A new timeline may lie where one that is gone did. It takes such a number only when the reader allows no more.
+// A new timeline may lie where one that is gone did.
+std::optional<std::size_t> Recorder::Session::knownNumberOf(const Timeline& timeline) const {
+    const auto known = numbers.find(&timeline);
+    return known != numbers.end() && streams[known->second].lock().get() == &timeline ? std::optional(known->second)
+                                                                                      : std::nullopt;
+}
+
+// It takes the number of one that is gone only when the reader allows no more.
 std::size_t Recorder::Session::numberOf(const Timeline& timeline) {
-    constexpr std::size_t mostStreams = 4096;
-    if (const auto known = numbers.find(&timeline);
-        known != numbers.end() && streams[known->second].lock().get() == &timeline) {
-        return known->second;
+    if (const auto known = knownNumberOf(timeline)) {
+        return *known;
     }
-    auto place = streams.size() < mostStreams ? streams.end()
-                                              : std::ranges::find_if(
-                                                    streams,
-                                                    [](const auto& stream) {
-                                                        const auto alive = stream.lock();
-                                                        return !alive || alive->closed();
-                                                    });
+    const auto gone = [](const auto& stream) {
+        const auto alive = stream.lock();
+        return !alive || alive->closed();
+    };
+    auto place = streams.size() < mostRecordedStreams ? streams.end() : std::ranges::find_if(streams, gone);
     place = place != streams.end() ? place : streams.emplace(place);
     *place = timeline.weak_from_this();
-    return numbers[&timeline] = static_cast<std::size_t>(place - streams.begin());
+    const auto number = static_cast<std::size_t>(place - streams.begin());
+    const char* kind = timeline.replays()     ? "graph"
+                       : timeline.ended()     ? "host"
+                       : timeline.isAllWork() ? "all"
+                                              : "queue";
+    unwritten += fmt::format("n {} {} {} {}\n", number, kind, timeline.now(), timeline.partition());
+    return numbers[&timeline] = number;
 }
 
 void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes,
@@ -165,10 +179,55 @@ void Recorder::allocated(const std::string& pool, const void* pointer, std::size
     });
 }
 
-void Recorder::freed(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept {
+void Recorder::freed(const std::string& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept {
     record([&](Session& session) {
         if (const auto block = session.live.extract({&pool, pointer})) {
-            session.unwritten += fmt::format("f {} {}\n", block.mapped(), session.numberOf(timeline));
+            session.unwritten +=
+                fmt::format("{} {} {}\n", afterOwn ? 'f' : 'o', block.mapped(), session.numberOf(timeline));
+        }
+    });
+}
+
+void Recorder::used(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept {
+    record([&](Session& session) {
+        if (const auto block = session.live.find({&pool, pointer}); block != session.live.end()) {
+            session.unwritten += fmt::format("u {} {}\n", block->second, session.numberOf(timeline));
+        }
+    });
+}
+
+void Recorder::trimmed(const std::string& pool) noexcept {
+    record([&](Session& session) {
+        session.unwritten += fmt::format("t {}\n", session.numberOf('m', session.pools, pool));
+    });
+}
+
+void Recorder::cut(const Timeline& timeline, Timeline::Ticket ticket) noexcept {
+    record(
+        [&](Session& session) { session.unwritten += fmt::format("c {} {}\n", session.numberOf(timeline), ticket); });
+}
+
+void Recorder::waited(const Timeline& timeline, const Timeline::Mark& mark) noexcept {
+    if (const auto other = recording() ? mark.timeline.lock() : nullptr) {
+        record([&](Session& session) {
+            const std::size_t number = session.numberOf(timeline);
+            session.unwritten += fmt::format("w {} {} {}\n", number, session.numberOf(*other), mark.ticket);
+        });
+    }
+}
+
+void Recorder::ended(const Timeline& timeline, Timeline::Ticket ticket, bool asked) noexcept {
+    record([&](Session& session) {
+        if (const auto number = session.knownNumberOf(timeline)) {
+            session.unwritten += fmt::format("{} {} {}\n", asked ? 'e' : 'y', *number, ticket);
+        }
+    });
+}
+
+void Recorder::closed(const Timeline& timeline) noexcept {
+    record([&](Session& session) {
+        if (const auto number = session.knownNumberOf(timeline)) {
+            session.unwritten += fmt::format("x {}\n", *number);
         }
     });
 }
@@ -179,9 +238,9 @@ void Recorder::stepEnded() noexcept {
 
 } // namespace Detail
 
-void startRecording(const std::string& path) {
-    Detail::processWide<Detail::Recorder>().start(path);
-    Pool::recordLiveBlocks();
+void startRecording(const std::string& path, std::string memory) {
+    Detail::processWide<Detail::Recorder>().start(path, std::move(memory));
+    Pool::joinRecording();
 }
 
 void stopRecording() noexcept { Detail::processWide<Detail::Recorder>().stop(); }

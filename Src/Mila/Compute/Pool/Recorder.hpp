@@ -5,24 +5,38 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// Writes the trace. While it records, all calls are diverted to the slow paths, which tell it.
+/// Writes the trace. The pools that it covers divert their calls to the slow paths, which tell it.
 class Recorder {
 public:
     static constexpr const char* processName = "Recorder";
 
     Recorder();
 
-    void start(const std::string& path);
+    /// It covers the pools whose names contain `memory`.
+    void start(const std::string& path, std::string memory);
     void stop() noexcept;
 
     void allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept;
-    void freed(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept;
+    void freed(const std::string& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept;
+    void used(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept;
+    void trimmed(const std::string& pool) noexcept;
     void stepEnded() noexcept;
+
+    void cut(const Timeline& timeline, Timeline::Ticket ticket) noexcept;
+    void waited(const Timeline& timeline, const Timeline::Mark& mark) noexcept;
+
+    /// The work up to the ticket has ended. Unless it was `asked`, the host has waited for it.
+    void ended(const Timeline& timeline, Timeline::Ticket ticket, bool asked) noexcept;
+    void closed(const Timeline& timeline) noexcept;
+
+    [[nodiscard]] bool recording() const noexcept { return recording_.load(std::memory_order_relaxed); }
+    [[nodiscard]] bool covers(const std::string& pool) noexcept;
 
 private:
     using Names = std::map<std::string, std::size_t>;
@@ -32,6 +46,7 @@ private:
         void write(std::string_view text);
         std::size_t numberOf(char kind, Names& names, const std::string& name);
         std::size_t numberOf(const Timeline& timeline);
+        [[nodiscard]] std::optional<std::size_t> knownNumberOf(const Timeline& timeline) const;
 
         System::File file;
         bool intact = true; ///< No write has failed. After one, more events would leave a gap.
@@ -46,7 +61,7 @@ private:
     };
 
     template <class Write> void record(Write write) noexcept;
-    void setRecording(bool on) noexcept;
+
     void flush();
     void end() noexcept;
 
@@ -55,6 +70,7 @@ private:
     alignas(64) std::atomic<std::uint64_t> written_{0}; ///< So many events are in the file.
     alignas(64) std::mutex writing_; ///< Guards the file. Taken first; a session ends only under both.
     alignas(64) std::mutex mutex_;
+    std::string memory_;
     std::uint64_t events_ = 0;
     std::uint64_t starts_ = 0;
     std::unique_ptr<Session> session_;

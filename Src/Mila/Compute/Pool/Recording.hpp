@@ -6,9 +6,10 @@
 
 namespace Mila::Dnn::Compute {
 
-/// Writes every allocation and free of the process to a trace, for `mila-compute replay`, and ends any
-/// earlier recording. `MILA_COMPUTE_TRACE=PATH` does the same. Throws `std::system_error`.
-void startRecording(const std::string& path);
+/// Writes the process's allocations and frees, and the order of its streams, to a trace for `mila-compute replay`. It
+/// ends any earlier recording. Only the pools whose names contain `memory` are recorded, and slowed.
+/// `MILA_COMPUTE_TRACE=PATH` and `MILA_COMPUTE_TRACE_MEMORY=NAME` do the same. Throws `std::system_error`.
+void startRecording(const std::string& path, std::string memory = {});
 
 /// Ends the recording, if there is one.
 void stopRecording() noexcept;
@@ -17,6 +18,9 @@ void stopRecording() noexcept;
 void recordStep() noexcept;
 
 namespace Detail {
+
+/// A trace has no more stream numbers than this.
+inline constexpr std::size_t mostRecordedStreams = 4096;
 
 /// While it lives, this thread's allocations are recorded under a budget's name.
 class BudgetLabel {

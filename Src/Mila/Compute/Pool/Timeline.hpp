@@ -1,19 +1,47 @@
 #pragma once
 
-#include <Mila/Compute/Platform/Abi.hpp>
+#include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Pool/Horizon.hpp>
 
-#include <algorithm>
-#include <array>
 #include <atomic>
-#include <cstdint>
 #include <limits>
 #include <memory>
-#include <span>
 
 namespace Mila::Dnn::Compute {
+class Pool;
+
 namespace Detail {
+
 class Lane;
-}
+struct Fence;
+
+/// A timeline's way to its lane in each pool, without a lock.
+class LaneSlots {
+public:
+    static constexpr std::size_t count = 16;
+
+    /// `usual` is the slot that this pool tries first. The lane may be stale, so its user checks it.
+    [[nodiscard, gnu::always_inline]] Lane* find(const Pool* pool, std::size_t usual) const noexcept {
+        return slots_[usual].pool.load(std::memory_order_acquire) == pool
+                   ? slots_[usual].lane.load(std::memory_order_acquire)
+                   : nullptr;
+    }
+
+    [[nodiscard]] Lane* findAnywhere(const Pool* pool) const noexcept;
+    void set(const Pool* pool, std::size_t usual, Lane* lane) noexcept;
+    void forget(const Lane* lane) noexcept;
+    void clear() noexcept;
+
+private:
+    struct Slot {
+        std::atomic<const Pool*> pool{nullptr};
+        std::atomic<Lane*> lane{nullptr};
+    };
+
+    std::array<Slot, count> slots_;
+};
+
+} // namespace Detail
 
 /// A queue of work that may touch memory: a stream, a graph, or all streams together.
 ///
@@ -31,7 +59,14 @@ public:
         blocked ///< Waiting cannot help: a graph lives.
     };
 
-    Timeline() = default;
+    /// What an event stands for: a timeline's work up to a ticket, and all which that follows.
+    struct Mark {
+        std::weak_ptr<Timeline> timeline;
+        Ticket ticket = 0;
+        Detail::Horizon horizon;
+    };
+
+    Timeline();
     Timeline(const Timeline&) = delete;
     Timeline& operator=(const Timeline&) = delete;
     virtual ~Timeline() = default;
@@ -42,7 +77,7 @@ public:
     [[nodiscard]] bool reached(Ticket ticket) const noexcept { return ticket <= done_.load(std::memory_order_acquire); }
 
     /// Asks whether the ticket's work has ended. Never waits for it.
-    Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : query(ticket); }
+    Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : ask(ticket); }
 
     /// Whether all work that it will ever have is known to have ended.
     [[nodiscard]] bool ended() const noexcept { return reached(lastTicket); }
@@ -50,29 +85,53 @@ public:
     /// Waits for the work queued so far. Only a timeline of all work whose polls are `unfenced` needs it.
     virtual void finish() {}
 
-    /// Whether its work may run again at any time, as a graph's. Then no free block leaves its lane before it ends.
-    [[nodiscard]] virtual bool replays() const noexcept { return false; }
+    /// Lets some time pass, for a host that waits until a poll succeeds.
+    virtual void pause(std::chrono::microseconds time) { std::this_thread::sleep_for(time); }
+
+    /// Whether it stands for all work on a device.
+    [[nodiscard]] virtual bool isAllWork() const noexcept { return false; }
+
+    /// Call it before recording an event of the program's.
+    [[nodiscard]] Mark mark() noexcept;
+
+    /// Call it after this timeline was made to wait for the mark's event.
+    void noteWait(const Mark& mark) noexcept;
+
+    /// Call it after the host has waited for the ticket's work.
+    void noteEnded(Ticket ticket) noexcept;
+
+    /// Whether work that is queued here from now on comes after that ticket's.
+    [[nodiscard]] bool follows(const Timeline& other, Ticket ticket) const noexcept {
+        return &other == this || other.reached(ticket) ||
+               (waited_.load(std::memory_order_relaxed) && covers(other, ticket));
+    }
+
+    /// Makes it follow the fence, without the host waiting. False if that cannot be done.
+    virtual bool waitFor(const Detail::Fence& /*fence*/) { return false; }
+
+    /// Timelines with the same number share pages with no others. Work with a number may run again at any time until
+    /// its timeline closes, as a graph's does.
+    [[nodiscard]] virtual std::uint64_t partition() const noexcept { return 0; }
+    [[nodiscard]] bool replays() const noexcept { return partition() != 0; }
 
     /// For a graph: what holds the work that its stream had queued before the capture.
     [[nodiscard]] virtual Timeline* continues() const noexcept { return nullptr; }
 
-    /// Whether no more calls are expected on it, so that its lanes may pass to others.
+    /// Whether no more calls are expected on it, so that its lanes may go.
     [[nodiscard]] bool closed() const noexcept { return closed_.load(); }
-
-    void close() noexcept {
-        closed_.store(true);
-        for (auto& lane : lanes_) {
-            lane.store(nullptr);
-        }
-    }
-
+    void close() noexcept;
     void reopen() noexcept { closed_.store(false); }
+
+    [[nodiscard]] Detail::LaneSlots& lanes() noexcept { return lanes_; }
+
+    /// A number that no earlier call in this process has given.
+    static std::uint64_t uniqueNumber();
 
 protected:
     virtual Progress query(Ticket ticket) = 0;
 
     /// Call before recording a fence. Returns the last ticket that the fence serves.
-    Ticket cut() noexcept { return next_.fetch_add(1); }
+    Ticket cut() noexcept;
 
     /// Notes that all tickets up to this one are reached; by default, all that there will ever be.
     void advance(Ticket ticket = lastTicket) noexcept {
@@ -81,20 +140,27 @@ protected:
         }
     }
 
+    /// The mark of a fence that was recorded earlier.
+    [[nodiscard]] Mark markOf(Ticket ticket) noexcept;
+
 private:
-    friend class Pool;
-    static constexpr std::size_t laneSlots = 16;
+    Progress ask(Ticket ticket);
+    [[nodiscard]] bool covers(const Timeline& other, Ticket ticket) const noexcept;
 
     std::atomic<Ticket> next_{1};
     std::atomic<Ticket> done_{0};
+    std::uint64_t number_;
     std::atomic<bool> closed_{false};
-    std::array<std::atomic<Detail::Lane*>, laneSlots> lanes_{}; ///< Each pool's way to its lane.
+    std::atomic<bool> waited_{false};
+    mutable Detail::SpinLock horizonLock_;
+    Detail::LaneSlots lanes_;
+    Detail::Horizon horizon_;
 };
 
 /// A timeline whose work has always ended: a host thread, or a stream in a dry run.
 class HostTimeline final : public Timeline {
 public:
-    HostTimeline() noexcept { advance(); }
+    HostTimeline() { advance(); }
 
 private:
     Progress query(Ticket /*ticket*/) override { return Progress::reached; }
@@ -102,13 +168,20 @@ private:
 
 namespace Detail {
 
+/// A timeline's work up to a ticket. One without a timeline has passed.
 struct Fence {
     std::shared_ptr<Timeline> timeline;
     Timeline::Ticket ticket = 0;
 
-    [[nodiscard]] Timeline::Progress poll() const { return timeline->poll(ticket); }
+    [[nodiscard]] bool reached() const noexcept { return !timeline || timeline->reached(ticket); }
+    [[nodiscard]] Timeline::Progress poll() const {
+        return timeline ? timeline->poll(ticket) : Timeline::Progress::reached;
+    }
     [[nodiscard]] bool passed() const { return poll() == Timeline::Progress::reached; }
 };
+
+/// The work on a freed block: its own timeline's, and that of one other.
+using FencePair = std::array<Fence, 2>;
 
 /// Polls them all.
 inline bool anyPending(std::span<const Fence> fences) {

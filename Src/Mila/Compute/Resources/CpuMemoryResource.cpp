@@ -32,6 +32,8 @@ public:
         System::decommit(toPointer(address), bytes);
     }
 
+    void discard(Address address, std::size_t bytes) noexcept override { System::discard(toPointer(address), bytes); }
+
     std::optional<std::size_t> freeBytes() override { return System::availableMemory(); }
     std::optional<std::size_t> addressRoom() override { return System::addressRoom(); }
 };

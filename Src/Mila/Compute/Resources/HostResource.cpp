@@ -24,7 +24,7 @@ Timeline& HostResource::timeline() const {
 
 void HostResource::deallocateSlowly(void* pointer, std::size_t bytes) const noexcept {
     pool().deallocate(pointer, bytes, threadTimeline != nullptr ? *threadTimeline : pool().everything());
-    if (pool().source().shape().layout == PageSource::Layout::exact) { // So that a use after the free is seen.
+    if (!pool().reusesMemory()) { // So that a use after the free is seen.
         pool().trim();
     }
 }

@@ -1,5 +1,5 @@
 #include <Mila/Compute/Cuda/KnownStreams.hpp>
-#include <Mila/Compute/Pool/Patience.hpp>
+#include <Mila/Compute/Cuda/Patience.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 
 #include <bit>

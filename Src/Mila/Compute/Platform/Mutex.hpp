@@ -1,0 +1,43 @@
+#pragma once
+
+#include <Mila/Compute/Platform/Abi.hpp>
+
+#include <mutex>
+
+// Clang's -Wthread-safety checks these. `MILA_LOCKING(guarded_by(m))` marks a field, and
+// `MILA_LOCKING(requires_capability(m))` a function that is called with `m` held.
+#ifdef __clang__
+#define MILA_LOCKING(attribute) __attribute__((attribute))
+#else
+#define MILA_LOCKING(attribute)
+#endif
+#define MILA_GUARDED_BY(mutex) MILA_LOCKING(guarded_by(mutex))
+#define MILA_REQUIRES(...) MILA_LOCKING(requires_capability(__VA_ARGS__))
+#define MILA_UNCHECKED_LOCKS MILA_LOCKING(no_thread_safety_analysis)
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A `std::mutex` whose use Clang can check.
+class MILA_LOCKING(capability("mutex")) Mutex {
+public:
+    /// Holds the mutex for its life.
+    class MILA_LOCKING(scoped_lockable) Guard {
+    public:
+        explicit Guard(Mutex& mutex) MILA_LOCKING(acquire_capability(mutex)) : lock_(mutex.mutex_) {}
+        Guard(const Guard&) = delete;
+        Guard& operator=(const Guard&) = delete;
+        ~Guard() MILA_LOCKING(release_capability()) = default;
+
+    private:
+        std::scoped_lock<std::mutex> lock_;
+    };
+
+    /// For holding it over a fork.
+    void lock() MILA_UNCHECKED_LOCKS { mutex_.lock(); }
+    void unlock() MILA_UNCHECKED_LOCKS { mutex_.unlock(); }
+
+private:
+    std::mutex mutex_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,175 @@
+// How a lane serves a request, and trades memory with the commons.
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Pool/Lanes/Lane.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
+
+#include <ranges>
+
+namespace Mila::Dnn::Compute::Detail {
+
+void* Lane::allocate(const Request& request, Arena::Effort effort) {
+    const Guard guard(lock);
+    if (void* slot = request.forSlab ? takeSlot(request.bytes) : nullptr) {
+        return slot;
+    }
+    Block* block = takeQuickly(request.size);
+    return block != nullptr ? finishOwn(block, request) : search(request, effort);
+}
+
+void* Lane::search(const Request& request, Arena::Effort effort) {
+    if (arena_ && (!commons_->lends(request.size) || effort == Arena::Effort::exhaustive)) {
+        const auto own = std::max(effort, Arena::Effort::thorough);
+        if (Block* block = arena_->take({request.size, account_.liveBytes.get() + deferred_.bytes(), own})) {
+            return finishOwn(block, request);
+        }
+    }
+    return commons_->freeBytes() >= request.size ? searchCommons(request, effort) : nullptr;
+}
+
+void* Lane::searchCommons(const Request& request, Arena::Effort effort) {
+    const auto filter = commons_->filterFor(follower());
+    Block* block = nullptr;
+    {
+        const Guard guard(commons_->lock);
+        if (effort == Arena::Effort::quick && commons_->wantsPolling()) {
+            return nullptr;
+        }
+        const Arena::Search wanted{request.size, commons_->lentBytes(), effort, &filter};
+        if (commons_->lends(request.size) || (!arena_ && allocations() < Tuning::loansBeforeHeap)) {
+            if (block = commons_->take(wanted); block == nullptr) {
+                return nullptr;
+            }
+            block = borrow(block, request);
+        } else {
+            const Run run = commons_->findPiece(wanted, commons_->policy().pieceFor(request.size, bytes()));
+            if (run.hole == nullptr) {
+                return nullptr;
+            }
+            Block* hole = keep(run);
+            block = arena_->take({{*hole, hole}}, {request.size});
+        }
+    }
+    return block->onLoan ? finish(block, request) : finishOwn(block, request);
+}
+
+void* Lane::adopt(Block* block, const Request& request, bool loan) {
+    const Guard guard(lock);
+    if (!loan) {
+        return finishOwn(block, request);
+    }
+    {
+        const Guard shared(commons_->lock);
+        block = borrow(block, request);
+    }
+    return finish(block, request);
+}
+
+Block* Lane::borrow(Block* block, const Request& request) {
+    if (request.alignment != 0) {
+        block = commons_->arena().align(block, request.alignedSize, request.alignment);
+    }
+    commons_->policy().noteAllocations(allocations() - std::exchange(allocationsTold_, allocations()));
+    commons_->lend(block, follower(), {this, BiasedLock::thisThread(), context_->usage.peakForEachAccount()});
+    borrowedBytes_.add(block->requested = request.forSlab ? request.size : request.bytes);
+    lastCaller_.store(BiasedLock::thisThread(), std::memory_order_relaxed);
+    context_->homes.ofLoan(block->key).store(this, std::memory_order_release);
+    return block;
+}
+
+Block* Lane::keep(const Run& run) {
+    Block* hole = commons_->arena().hand(run, arena());
+    Commons::Claim claim;
+    commons_->claim(run, follower(), claim);
+    lastFree_ = std::max(lastFree_, claim.ticket);
+    commons_->policy().noteAllocations(allocations() - std::exchange(allocationsTold_, allocations()));
+    commons_->recount();
+    recount();
+    return hole;
+}
+
+void* Lane::finishOwn(Block* block, const Request& request) {
+    if (request.alignment != 0) {
+        block = arena_->align(block, request.alignedSize, request.alignment);
+    }
+    block->freedAt = lastFree_;
+    return finish(block, request);
+}
+
+void* Lane::finish(Block* block, const Request& request) {
+    if (!request.forSlab) {
+        return makeLive(block, request.bytes);
+    }
+    block->requested = request.size;
+    try {
+        slabs_.add(block, request.bytes);
+    } catch (const std::bad_alloc&) {
+        release(block);
+        throw;
+    }
+    return takeSlot(request.bytes);
+}
+
+void Lane::keepForStitch(std::size_t size, std::size_t granularity) {
+    if (commons_->freeBytes() < std::max(granularity, Tuning::leastRecalledBytes)) {
+        return;
+    }
+    const Guard guard(lock);
+    const Guard shared(commons_->lock);
+    auto runs = commons_->arena().largestRuns(granularity / 2, size, commons_->filterFor(follower()));
+    std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the runs before.
+    for (const Run& run : runs) {
+        keep(run);
+    }
+}
+
+std::size_t Lane::giveUp(std::size_t least, std::size_t bytes) {
+    std::size_t given = 0;
+    const Guard guard(lock);
+    const auto runs =
+        arena_ ? arena_->largestRuns(least, bytes == unknownSize ? 0 : bytes, anySpan) : std::vector<Run>();
+    for (const Run& run : runs | std::views::reverse) {
+        if (given < bytes && run.size >= least) {
+            commons_->receive(*arena_, run, {timeline_.get(), lastFree_});
+            given += run.size;
+            recount();
+        }
+    }
+    return given;
+}
+
+void Lane::giveUpAll(std::size_t least) {
+    const Guard guard(lock);
+    releaseEmptySlabs();
+    if (!arena_) {
+        return;
+    }
+    std::vector<Block*> holes;
+    arena_->heap().visitLargest([&](Block& hole) {
+        if (hole.size >= least || ExtentHeap::atEdge(hole)) {
+            holes.push_back(&hole);
+        }
+        return true;
+    });
+    for (Block* hole : holes) {
+        commons_->receive(*arena_, {*hole, hole}, {timeline_.get(), lastFree_});
+        recount();
+    }
+}
+
+void Lane::noteExtension(Block* block, std::size_t bytes, std::size_t moreBytes) noexcept {
+    const Guard guard(lock);
+    const std::size_t more = bytes - std::exchange(block->requested, bytes);
+    account_.liveBytes.add(more);
+    if (block->onLoan) {
+        borrowedBytes_.add(more);
+        const Guard shared(commons_->lock);
+        commons_->noteLent(moreBytes);
+    }
+    if (context_->recorded) {
+        auto& recorder = processWide<Recorder>();
+        recorder.freed(context_->name, toPointer(block->key), timelineOf(*block), true);
+        recorder.allocated(context_->name, toPointer(block->key), bytes, timelineOf(*block));
+    }
+}
+
+} // namespace Mila::Dnn::Compute::Detail

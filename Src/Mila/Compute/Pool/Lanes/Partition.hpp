@@ -1,0 +1,78 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Lanes/LaneStore.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A set of lanes with pages of its own. Memory moves between its lanes through its commons, and leaves it only in
+/// whole pages. A pool has a main partition, and one for each graph.
+class Partition {
+public:
+    explicit Partition(LaneStore& store);
+
+    /// The timeline's lane, which is opened if it has none.
+    Lane& laneOf(Timeline& timeline);
+
+    /// A new lane for calls without a stream. It never retires.
+    Lane& openStreamless(Timeline& everything);
+
+    /// Retires the lanes whose timelines have closed. True if there were any.
+    bool retireClosed();
+
+    /// Brings other lanes' spare memory to the commons, as far as the policy lets it, for a block that `asker` has
+    /// found no room for. True if any came.
+    bool recallFor(Lane& asker, std::size_t size);
+
+    /// The same for all large holes, whoever may want them back. True if the commons then has any memory.
+    bool recallAtLimit(Lane& asker);
+
+    /// Calls `attempt(lane)` until it returns true, and returns that lane. No block changes lanes meanwhile.
+    template <class Attempt> Lane* findLane(Attempt attempt) {
+        const Mutex::Guard guard(mutex_);
+        for (const Member& member : members_) {
+            if (attempt(*member.lane)) {
+                return member.lane;
+            }
+        }
+        return nullptr;
+    }
+
+    template <class Visitor> void forEachLane(Visitor visit) {
+        findLane([&](Lane& lane) { return visit(lane), false; });
+    }
+
+    /// For calls that ask timelines, and so must hold no lock. Any of these may retire meanwhile.
+    [[nodiscard]] std::vector<Lane*> lanes();
+
+    /// Whether it has a lane that can allocate.
+    [[nodiscard]] bool inUse();
+
+    /// If it has no lane in use and no memory, passes its figures to `heir` and returns true. It must then be
+    /// destroyed.
+    [[nodiscard]] bool dissolve(Partition& heir);
+
+    void validate();
+
+    Commons& commons() noexcept { return commons_; }
+
+    /// For a fork.
+    Mutex& mutex() noexcept { return mutex_; }
+
+private:
+    struct Member {
+        Lane* lane;
+        const Timeline* timeline; ///< Null for a lane that never retires.
+    };
+
+    Lane& add(Timeline& timeline, Lane::Kind kind) MILA_REQUIRES(mutex_);
+    bool retireClosedLocked() MILA_REQUIRES(mutex_);
+    std::size_t recall(const Lane& asker, std::size_t least);
+
+    LaneStore* store_;
+    Commons commons_;
+    Mutex mutex_; ///< Never held over a call to a timeline or the source.
+    std::vector<Member> members_ MILA_GUARDED_BY(mutex_);
+    Lane* orphans_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

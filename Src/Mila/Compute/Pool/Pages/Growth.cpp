@@ -1,0 +1,198 @@
+#include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Pool/Pages/PageGrowth.hpp>
+#include <Mila/Compute/Pool/Pages/SegmentGrowth.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+std::unique_ptr<Growth> Growth::forSource(PageSource& source) {
+    switch (source.shape().layout) {
+    case PageSource::Layout::exact:
+        return std::make_unique<ExactGrowth>(source);
+    case PageSource::Layout::segments:
+        return std::make_unique<SegmentGrowth>(source);
+    default:
+        return std::make_unique<PageGrowth>(source);
+    }
+}
+
+Growth::Growth(PageSource& source)
+    : source_(&source), pages_(source, [this](Span span) {
+          const Mutex::Guard guard(lostMutex_);
+          return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
+      }) {}
+
+Block* Growth::supply(Space& space, const Need& need) {
+    const ScopeExit atEnd([&] {
+        if (need.mayWait || !source_->shape().releaseWaits) {
+            unreserveEmptyRanges();
+        }
+    });
+    try {
+        const Mutex::Guard guard(mutex_);
+        return makeRoom(space, need);
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+// The host gives pages that it does not have, until they are touched, and a segment fails in one call.
+std::size_t Growth::ceiling() const {
+    const std::size_t before = held();
+    const auto free = stitches() ? source_->freeBytes() : std::nullopt;
+    return free ? std::min(limit(), std::max(before, held()) + *free) : limit();
+}
+
+std::size_t Growth::checkedGrowth(std::size_t bytes) const {
+    bytes = roundUp(bytes, source_->shape().granularity);
+    if (held() + bytes > limit() || (bytes >= Tuning::growthWorthAsking && held() + bytes > ceiling())) {
+        throw std::bad_alloc();
+    }
+    return bytes;
+}
+
+Block* Growth::addInUse(Space& space, Extent extent) {
+    try {
+        const Space::Guard guard(space.lock);
+        Block* block = space.arena().heap().add(extent);
+        block->key = block->address;
+        space.recount();
+        return block;
+    } catch (const std::bad_alloc&) {
+        pages_.release(extent);
+        throw;
+    }
+}
+
+bool Growth::movePages(Space& from, const SpanFilter& filter, Space& to, std::size_t size) {
+    const std::size_t granularity = source_->shape().granularity;
+    const Mutex::Guard growing(mutex_);
+    const Space::Guard giving(from.lock); // Only the holder of the mutex takes two such locks.
+    const Space::Guard taking(to.lock);
+    std::vector<Run> runs;
+    for (const Run& run : from.arena().largestRuns(granularity, size, filter)) {
+        for (const Span pages : pages_.wholePages(run, false)) {
+            runs.push_back({pages, run.hole});
+        }
+    }
+    if (size != unknownSize) { // The first pages of the smallest run that is enough, or else the largest runs.
+        std::ranges::sort(runs, std::greater(), &Run::size);
+        const auto tooSmall = std::ranges::partition_point(runs, [size](const Run& run) { return run.size >= size; });
+        runs.erase(runs.begin(), tooSmall != runs.begin() ? tooSmall - 1 : tooSmall);
+        std::size_t missing = size;
+        for (Run& run : runs) {
+            run.size = missing != 0 ? pages_.boundaryFrom(run.address + std::min(missing, run.size)) - run.address : 0;
+            run.size = run.size <= 2 * roundUp(size, granularity) ? run.size : 0; // A large page would be wasted.
+            missing -= std::min(missing, run.size);
+        }
+        std::erase_if(runs, [](const Run& run) { return run.size == 0; });
+    }
+    std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the runs before.
+    for (const Run& run : runs) {
+        from.arena().hand(run, to.arena());
+        from.recount();
+        to.recount();
+    }
+    return !runs.empty();
+}
+
+void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) {
+    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
+    const Mutex::Guard growing(mutex_);
+    unmapRetired();
+    if (space.bytes() == 0) {
+        return;
+    }
+    std::vector<Span> removed;
+    const ScopeExit release([&]() MILA_REQUIRES(mutex_) {
+        for (const Span pages : removed) {
+            pages_.release(pages);
+        }
+    });
+    const Space::Guard guard(space.lock);
+    auto runs = space.arena().largestRuns(source_->shape().granularity, unknownSize, filter);
+    std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the pages before.
+    for (const Run& run : runs) {
+        for (const Span pages : pages_.wholePages(run, true)) {
+            removed.reserve(std::bit_ceil(removed.size() + 1));
+            removed.push_back(space.arena().heap().remove(run.hole, pages));
+            space.recount();
+        }
+    }
+    for (const Run& run :
+         discard ? space.arena().largestRuns(Tuning::leastTrimmedBytes, unknownSize, filter) : std::vector<Run>()) {
+        source_->discard(run.address, run.size);
+    }
+}
+
+void Growth::retire(Stitches& stitches) {
+    if (stitches.empty()) {
+        return;
+    }
+    const Mutex::Guard guard(mutex_);
+    retired_.splice(retired_.end(), stitches);
+}
+
+// The driver unmaps without waiting for kernels, so the fence comes first.
+void Growth::unmapRetired() {
+    for (auto stitch = retired_.begin(); stitch != retired_.end();) {
+        if (std::ranges::all_of(stitch->lastWork, &Fence::passed)) {
+            pages_.unstitch(*stitch);
+            stitch = retired_.erase(stitch);
+        } else {
+            ++stitch;
+        }
+    }
+}
+
+std::vector<Fence> Growth::retiredFences() {
+    std::vector<Fence> fences;
+    const Mutex::Guard guard(mutex_);
+    for (const Stitch& stitch : retired_) {
+        std::ranges::remove_copy_if(stitch.lastWork, std::back_inserter(fences), &Fence::reached);
+    }
+    return fences;
+}
+
+// Returning a segment waits for the device, so the mutex is not held meanwhile.
+void Growth::unreserveEmptyRanges() noexcept MILA_UNCHECKED_LOCKS {
+    std::unique_lock lock(mutex_);
+    while (const auto range = pages_.takeEmptyRange()) {
+        ++rangesInFlight_;
+        lock.unlock();
+        pages_.unreserve(*range);
+        --rangesInFlight_;
+        lock.lock();
+    }
+}
+
+void Growth::awaitReleases() const {
+    while (rangesInFlight_ > 0) {
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+}
+
+void Growth::releaseAll(Stitches& stitches, std::set<Address> lost) noexcept {
+    {
+        const Mutex::Guard guard(mutex_);
+        retired_.splice(retired_.end(), stitches);
+        for (; !retired_.empty(); retired_.pop_front()) {
+            pages_.unstitch(retired_.front());
+        }
+        pages_.release({0, std::numeric_limits<Address>::max()});
+        const Mutex::Guard noting(lostMutex_);
+        lost_.merge(lost);
+    }
+    unreserveEmptyRanges();
+}
+
+bool Growth::forgetLost(Address address) noexcept {
+    const Mutex::Guard guard(lostMutex_);
+    return lost_.erase(address) != 0;
+}
+
+std::size_t Growth::validate() {
+    const Mutex::Guard guard(mutex_);
+    return pages_.validate();
+}
+
+} // namespace Mila::Dnn::Compute::Detail

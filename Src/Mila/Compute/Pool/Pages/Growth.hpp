@@ -1,0 +1,120 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Pages/PageTable.hpp>
+#include <Mila/Compute/Pool/Pages/Space.hpp>
+
+#include <set>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Owns a pool's pages and its limit, and makes every call to the source. There is a subclass for each way in which a
+/// source gives memory. Its mutex is held over the source's calls, so no free takes it.
+class Growth {
+public:
+    /// What a space needs, when nothing in it fits.
+    struct Need {
+        Arena::Search search;
+        bool mayStitch = true;
+        bool mayWait = false; ///< For all work.
+        bool coarse = false; ///< Partly used pages are the least of its waste, so pages may be large.
+        bool bloated = false; ///< The pool holds much more than it has ever needed.
+
+        /// Memory is short, so nothing is rounded up.
+        [[nodiscard]] bool tight() const noexcept { return search.effort == Arena::Effort::exhaustive; }
+    };
+
+    static std::unique_ptr<Growth> forSource(PageSource& source);
+
+    Growth(const Growth&) = delete;
+    Growth& operator=(const Growth&) = delete;
+    virtual ~Growth() = default;
+
+    /// A used block in the space, for which it may stitch and grow. Null if the limit or the source refuses.
+    Block* supply(Space& space, const Need& need);
+
+    /// Whether a freed block may serve again.
+    [[nodiscard]] virtual bool reusesMemory() const noexcept { return true; }
+
+    /// Whether holes that lie apart can serve one block.
+    [[nodiscard]] virtual bool stitches() const noexcept { return false; }
+
+    /// Whether idle memory should be released before the pool grows for that need.
+    [[nodiscard]] virtual bool releasesFirst(const Need& /*need*/) const noexcept { return false; }
+
+    /// Whether the next two calls work. They return null or false if the limit or the source refuses.
+    [[nodiscard]] virtual bool canExtend() const noexcept { return false; }
+    virtual Block* supplyExtensible(Space& /*space*/, std::size_t /*bytes*/, std::size_t /*capacity*/) {
+        return nullptr;
+    }
+    virtual bool extend(Space& /*space*/, Block* /*block*/, std::size_t /*bytes*/) { return false; }
+
+    /// Moves whole free pages between spaces, for a block of `size`, or all of them for `unknownSize`.
+    bool movePages(Space& from, const SpanFilter& filter, Space& to, std::size_t size);
+
+    /// Returns the space's whole free pages to the source. With `discard`, the source learns of the rest too.
+    void releasePages(Space& space, const SpanFilter& filter, bool discard);
+
+    /// Takes stitches that are in no cache. Each is unmapped once its work has ended.
+    void retire(Stitches& stitches);
+
+    /// The work that retired stitches still wait for.
+    std::vector<Fence> retiredFences();
+
+    /// Returns everything to the source, used or not. `lost` addresses are never used again.
+    void releaseAll(Stitches& stitches, std::set<Address> lost) noexcept;
+
+    /// Whether a block was live there at `releaseAll`. It is true once.
+    bool forgetLost(Address address) noexcept;
+
+    /// Waits for ranges that other threads are returning.
+    void awaitReleases() const;
+
+    /// Forgets what earlier requests have taught it.
+    virtual void startAfresh() noexcept {}
+
+    /// The most that the pool could come to hold, by its limit and its source. It asks the source.
+    [[nodiscard]] std::size_t ceiling() const;
+
+    void setLimit(std::size_t bytes) noexcept { limit_ = bytes; }
+    [[nodiscard]] std::size_t limit() const noexcept { return limit_; }
+    [[nodiscard]] std::size_t held() const noexcept MILA_UNCHECKED_LOCKS { return pages_.held(); }
+    [[nodiscard]] std::size_t peakHeld() const noexcept MILA_UNCHECKED_LOCKS { return pages_.peakHeld(); }
+    [[nodiscard]] std::size_t mappings() const noexcept MILA_UNCHECKED_LOCKS { return pages_.mappings(); }
+    void resetPeak() noexcept MILA_UNCHECKED_LOCKS { pages_.resetPeak(); }
+
+    /// Returns the bytes in pages.
+    std::size_t validate();
+
+    /// For a fork. The second comes after every other lock of the pool.
+    Mutex& mutex() noexcept { return mutex_; }
+    Mutex& lostMutex() noexcept { return lostMutex_; }
+    void forgetOtherThreads() noexcept { rangesInFlight_ = 0; }
+
+protected:
+    explicit Growth(PageSource& source);
+
+    /// As `supply`, but it throws `std::bad_alloc`.
+    virtual Block* makeRoom(Space& space, const Need& need) MILA_REQUIRES(mutex_) = 0;
+
+    /// Rounds a growth up, and throws `std::bad_alloc` if there is no room for it.
+    [[nodiscard]] std::size_t checkedGrowth(std::size_t bytes) const;
+
+    /// Adds new memory to the space as one used block. If that throws, the memory is released.
+    Block* addInUse(Space& space, Extent extent) MILA_REQUIRES(mutex_);
+
+    void unmapRetired() MILA_REQUIRES(mutex_);
+    void unreserveEmptyRanges() noexcept;
+
+    PageSource* source_;
+    Mutex mutex_;
+    PageTable pages_ MILA_GUARDED_BY(mutex_);
+    Stitches retired_ MILA_GUARDED_BY(mutex_);
+
+private:
+    std::atomic<std::size_t> limit_{unknownSize};
+    std::atomic<std::size_t> rangesInFlight_{0};
+    Mutex lostMutex_;
+    std::set<Address> lost_ MILA_GUARDED_BY(lostMutex_);
+};
+
+} // namespace Mila::Dnn::Compute::Detail

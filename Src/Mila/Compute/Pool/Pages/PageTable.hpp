@@ -1,0 +1,103 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Heap/StitchCache.hpp>
+#include <Mila/Compute/Pool/PageSource.hpp>
+
+#include <functional>
+#include <map>
+#include <span>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// A share of a pool. A small pool takes larger shares, up to `usual`, since it would be made of tiny steps.
+inline std::size_t stepFor(std::size_t held, std::size_t share, std::size_t usual) noexcept {
+    return std::max(held / share, std::min(usual, held / Tuning::smallPoolShare));
+}
+
+/// One reservation of the source. Pages have been mapped from its start up to `top`.
+struct Range : Span {
+    Address top = 0;
+    std::size_t pages = 0;
+    bool isMemory = false; ///< A segment: the reservation itself is the memory, and is one page.
+};
+
+/// The unit in which memory is taken, stitched and returned. Pages differ in size.
+struct Page : Span {
+    PageSource::Handle handle = 0;
+    std::shared_ptr<Range> range;
+    std::size_t aliases = 0; ///< Stitches that map it.
+};
+
+/// The physical memory that a pool holds, and where it is mapped. Not thread-safe, but for its figures.
+///
+/// A call that throws has undone what it did.
+class PageTable {
+public:
+    /// `forbidden` tells the address ranges that must not be used.
+    PageTable(PageSource& source, std::function<bool(Span)> forbidden)
+        : source_(&source), forbidden_(std::move(forbidden)) {}
+
+    /// Takes `bytes` more, at the top of `range` if there is room, and else in a new range that
+    /// has room for `blockBytes`. If `coarse`, its pages are as large as any may be.
+    Extent grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes, bool coarse = false);
+
+    /// Takes one segment.
+    Extent addSegment(std::size_t bytes);
+
+    /// A range with no pages yet, for `grow`.
+    std::shared_ptr<Range> reserve(std::size_t bytes, bool isMemory = false);
+
+    /// The range of the page around `address`.
+    [[nodiscard]] std::shared_ptr<Range> rangeOf(Address address) const {
+        return std::prev(pages_.upper_bound(address))->second.range;
+    }
+
+    /// Returns the pages that lie wholly in `span`. They must be in no heap and no stitch.
+    void release(Span span) noexcept;
+
+    /// A range with no page left, if there is one. The caller passes it to `unreserve`, with no lock held, because
+    /// freeing a segment waits for the device.
+    std::optional<Range> takeEmptyRange() noexcept;
+    void unreserve(const Range& range) noexcept;
+
+    /// The runs of whole pages in `span`, in order of address. If `unstitched`, only those that no stitch maps.
+    [[nodiscard]] std::vector<Span> wholePages(Span span, bool unstitched) const;
+
+    /// The first page boundary at or after `address`, which lies in a page or at its end.
+    [[nodiscard]] Address boundaryFrom(Address address) const {
+        return std::prev(pages_.lower_bound(address))->second.end();
+    }
+
+    /// From the first page boundary in `span` to the last. Nothing if it holds no boundary.
+    [[nodiscard]] std::optional<Span> betweenBoundaries(Span span) const;
+
+    /// A list of one new stitch.
+    Stitches stitch(std::span<const Span> pieces);
+    void unstitch(const Stitch& stitch) noexcept;
+
+    /// Returns the bytes in pages.
+    [[nodiscard]] std::size_t validate() const;
+
+    [[nodiscard]] std::size_t held() const noexcept { return held_.load(); }
+    [[nodiscard]] std::size_t peakHeld() const noexcept { return peakHeld_.load(); }
+    [[nodiscard]] std::size_t mappings() const noexcept { return mappings_.get(); }
+    void resetPeak() noexcept { peakHeld_ = held(); }
+
+private:
+    std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes, std::size_t outgrownBytes);
+    [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
+    Extent addPages(const std::shared_ptr<Range>& range, std::size_t bytes, std::size_t step);
+    void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);
+    void hold(std::size_t bytes) noexcept;
+
+    PageSource* source_;
+    std::function<bool(Span)> forbidden_;
+    std::map<Address, Page> pages_;
+    std::vector<Range> emptyRanges_; ///< It has room for all ranges, so that releasing cannot fail.
+    std::atomic<std::size_t> ranges_{0};
+    std::atomic<std::size_t> held_{0};
+    std::atomic<std::size_t> peakHeld_{0};
+    Counter mappings_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Pages/Growth.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Memory in segments that never merge, as pinned and managed memory is.
+class SegmentGrowth final : public Growth {
+public:
+    explicit SegmentGrowth(PageSource& source) : Growth(source) {}
+
+    [[nodiscard]] bool releasesFirst(const Need& need) const noexcept override {
+        return need.bloated && mayRelease(need);
+    }
+    void startAfresh() noexcept override { largestSegment_ = 0; }
+
+private:
+    [[nodiscard]] bool mayRelease(const Need& need) const noexcept {
+        return need.mayWait || !source_->shape().releaseWaits;
+    }
+
+    // A call that may not wait cannot release the segments that it has outgrown. Doubling keeps their sum in
+    // proportion.
+    [[nodiscard]] std::size_t segmentFor(const Need& need, std::size_t heapBytes) const noexcept {
+        const std::size_t size = Arena::footprint(need.search.size);
+        const bool doubles = need.bloated && !mayRelease(need) && size > largestSegment_ &&
+                             std::bit_ceil(size) <= source_->shape().capacity;
+        return std::max(doubles ? std::bit_ceil(size) : size,
+                        stepFor(heapBytes, Tuning::growthShareForSegments, Tuning::usualGrowthBytes));
+    }
+
+    Block* makeRoom(Space& space, const Need& need) override MILA_REQUIRES(mutex_) {
+        if (const Space::Guard guard(space.lock); Block* block = space.arena().take(need.search)) {
+            return block;
+        }
+        const std::size_t bytes = checkedGrowth(need.tight() ? need.search.size : segmentFor(need, space.bytes()));
+        Block* segment = addInUse(space, pages_.addSegment(bytes));
+        largestSegment_ = std::max(largestSegment_.load(), bytes);
+        const Space::Guard guard(space.lock);
+        Block* hole = space.arena().heap().give(segment);
+        return space.arena().take({{*hole, hole}}, need.search);
+    }
+
+    std::atomic<std::size_t> largestSegment_{0}; ///< Since the last trim.
+};
+
+/// A segment for each block, at its exact size, so that sanitizers see its bounds.
+class ExactGrowth final : public Growth {
+public:
+    explicit ExactGrowth(PageSource& source) : Growth(source) {}
+
+    [[nodiscard]] bool reusesMemory() const noexcept override { return false; }
+    [[nodiscard]] bool releasesFirst(const Need& /*need*/) const noexcept override { return true; }
+
+private:
+    Block* makeRoom(Space& space, const Need& need) override MILA_REQUIRES(mutex_) {
+        return addInUse(space, pages_.addSegment(checkedGrowth(need.search.size)));
+    }
+};
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,215 @@
+#include <Mila/Compute/Pool/Reclaimer.hpp>
+#include <Mila/Compute/Pool/Recorder.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Waits until a fence passes, and drops it. False if none is left that can.
+bool awaitAny(std::vector<Fence>& fences, Timeline& everything) {
+    bool finished = false;
+    for (auto pause = 10us; !fences.empty(); pause = std::min(pause * 2, 1000us)) {
+        bool passed = false;
+        std::shared_ptr<Timeline> pending;
+        std::erase_if(fences, [&](const Fence& fence) {
+            const auto progress = fence.poll();
+            passed = passed || progress == Timeline::Progress::reached;
+            pending = !pending && progress == Timeline::Progress::pending ? fence.timeline : pending;
+            return progress != Timeline::Progress::pending && (progress != Timeline::Progress::unfenced || finished);
+        });
+        if (passed) {
+            return true;
+        }
+        if (pending) {
+            pending->pause(pause);
+        } else if (!fences.empty()) {
+            everything.finish();
+            finished = true;
+        }
+    }
+    return false;
+}
+
+void append(std::vector<Fence>& fences, const std::vector<Fence>& more) {
+    fences.insert(fences.end(), more.begin(), more.end());
+}
+
+} // namespace
+
+std::size_t Reclaimer::backlogLimit(std::size_t share, std::size_t least) const noexcept {
+    return std::max(least, std::bit_floor(context_->usage.peak()) / share);
+}
+
+void Reclaimer::settleBacklog() {
+    context_->everything->finish();
+    for (const auto& partition : partitions_->all()) {
+        for (Lane* lane : partition->lanes()) {
+            if (lane->spareBytes() != 0) {
+                lane->collect();
+            }
+        }
+    }
+}
+
+// When to settle depends on the calls alone, so a workload repeats its layout.
+void Reclaimer::collect(Lane& lane, bool mayWait) {
+    lane.collect();
+    const std::size_t backlog = context_->backlog.bytes;
+    if (!mayWait) {
+        if (backlog > Tuning::leastBacklog) {
+            backlogHurts_ = true;
+        }
+        return;
+    }
+    if (backlog > backlogLimit(Tuning::backlogShareBeforeGrowing, Tuning::leastBacklogBeforeGrowing)) {
+        settleBacklog();
+    }
+    if (lane.kind() == Lane::Kind::streamless) {
+        lane.collectAfter(backlogLimit(Tuning::backlogShare, Tuning::leastBacklog));
+    }
+}
+
+void Reclaimer::clearBacklog() {
+    if (backlogHurts_.load(std::memory_order_relaxed) &&
+        context_->backlog.bytes > backlogLimit(Tuning::backlogShare, Tuning::leastBacklog)) {
+        settleBacklog();
+    }
+}
+
+// Memory that the host writes is reused only after its work, so a host that runs ahead would grow the pool with every
+// block that it frees.
+bool Reclaimer::awaitOwnFrees(Lane& lane, std::size_t size, const std::function<bool()>& attempt) {
+    const std::size_t tolerated = std::max({Tuning::leastBacklog, size, context_->usage.peak()});
+    const auto now = std::chrono::steady_clock::now;
+    for (const auto until = now() + Tuning::longestWaitForOwnFrees; lane.deferredBytes() > tolerated && now() < until;
+         std::this_thread::yield()) {
+        const bool pending = anyPending(lane.deferredFences());
+        lane.collect();
+        if (const bool served = attempt(); served || !pending) {
+            return served;
+        }
+    }
+    return false;
+}
+
+void Reclaimer::emptyCaches(Commons& commons) {
+    Stitches idle;
+    commons.releasePocket();
+    commons.evictStitches(0, idle);
+    growth_->retire(idle);
+}
+
+// A busy lane is always freeing more, so waiting first and taking its holes afterwards might never end.
+std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
+    std::vector<Fence> outstanding;
+    for (const auto& partition : partitions_->all()) {
+        partition->retireClosed();
+        Stitches idle;
+        const ScopeExit retire([&] { growth_->retire(idle); });
+        for (Lane* lane : partition->lanes()) {
+            lane->collect();
+            append(outstanding, lane->deferredFences());
+            const Fence fence = lane->freeFence();
+            if (const auto progress = fence.poll();
+                progress == Timeline::Progress::reached || (!onlyReady && progress != Timeline::Progress::blocked)) {
+                lane->evictStitches(0, idle);
+                lane->giveUpAll(leastHole);
+            }
+        }
+        emptyCaches(partition->commons());
+        append(outstanding, partition->commons().fences(nullptr, unknownSize));
+    }
+    append(outstanding, growth_->retiredFences());
+    return outstanding;
+}
+
+void Reclaimer::releaseUnused(bool discard) {
+    for (const auto& partition : partitions_->all()) {
+        Commons& commons = partition->commons();
+        anyPending(commons.fences(nullptr, unknownSize));
+        growth_->releasePages(commons, commons.filterFor(nullptr), discard);
+    }
+    partitions_->dropEmpty();
+    source_->tidy();
+}
+
+void Reclaimer::releaseIdle() {
+    recallAll(source_->shape().granularity, true);
+    releaseUnused(false);
+}
+
+bool Reclaimer::anyGraphKeepsFreedMemory() {
+    std::vector<Fence> fences;
+    for (const auto& partition : partitions_->all()) {
+        append(fences, partition->commons().fences(nullptr, unknownSize));
+        for (Lane* lane : partition->lanes()) {
+            if (lane->spareBytes() != 0) {
+                fences.push_back(lane->freeFence());
+                append(fences, lane->deferredFences());
+            }
+        }
+    }
+    return std::ranges::count(fences, Timeline::Progress::blocked, &Fence::poll) != 0;
+}
+
+bool Reclaimer::reclaim(std::size_t leastHole, const std::function<bool()>& enough) {
+    const bool graphsMayEnd = anyGraphKeepsFreedMemory();
+    // The first round frees the deferred blocks into their lanes, and the second recalls them from there.
+    const auto inTwoRounds = [&] {
+        for (int round = 0; round < 2; ++round) {
+            auto fences = recallAll(leastHole, false);
+
+            do {
+                if (releaseUnused(false); enough()) {
+                    return true;
+                }
+            } while (awaitAny(fences, *context_->everything));
+        }
+        return false;
+    };
+    if (const bool done = inTwoRounds(); done || !graphsMayEnd) {
+        return done;
+    }
+    context_->everything->finish();
+    std::this_thread::sleep_for(Tuning::graphEndDelay);
+    return inTwoRounds();
+}
+
+bool Reclaimer::releaseUntil(const std::function<bool()>& enough) {
+    return reclaim(0, [&] { return growth_->awaitReleases(), enough(); });
+}
+
+void Reclaimer::trim() {
+    backlogHurts_ = false;
+    growth_->startAfresh();
+    const std::size_t records = partitions_->metadataBytes();
+    reclaim(Tuning::leastTrimmedBytes, [] { return false; });
+    releaseUnused(true);
+    partitions_->forEach([](Partition& partition) {
+        partition.forEachLane([](Lane& lane) { lane.shrinkRecords(); });
+        partition.commons().shrinkRecords();
+        partition.commons().withPolicy([](SharingPolicy& policy) { policy = {}; });
+    });
+    if (records >= partitions_->metadataBytes() + Tuning::recordsWorthReturning) {
+        System::trimMalloc();
+    }
+}
+
+void Reclaimer::releaseAll(bool remember) {
+    std::set<Address> lost;
+    partitions_->forEachLane([&](Lane& lane) {
+        lane.forEachLive([&](void* pointer, std::size_t /*bytes*/, const Timeline& timeline) {
+            if (remember) {
+                lost.insert(toAddress(pointer));
+            }
+            processWide<Recorder>().freed(context_->name, pointer, timeline, true);
+        });
+    });
+    Stitches stitches;
+    partitions_->forEachLane([&](Lane& lane) { lane.clear(stitches); });
+    partitions_->forEach([&](Partition& partition) { partition.commons().clear(stitches); });
+    growth_->releaseAll(stitches, std::move(lost));
+}
+
+} // namespace Mila::Dnn::Compute::Detail

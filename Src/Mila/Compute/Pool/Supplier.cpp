@@ -1,0 +1,237 @@
+#include <Mila/Compute/Pool/Supplier.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+using Effort = Arena::Effort;
+
+void* Supplier::allocate(const Call& call) {
+    reclaimer_->collect(call.lane, call.mayWait);
+    void* pointer = growth_->reusesMemory() ? reuse(call) : nullptr;
+    pointer = pointer != nullptr ? pointer : grow(call, Effort::thorough);
+    if (pointer != nullptr || cannotFit(call.request.bytes)) {
+        return pointer;
+    }
+    const auto retry = [&] {
+        pointer = growth_->reusesMemory() ? call.lane.allocate(call.request, Effort::exhaustive) : nullptr;
+        pointer = pointer != nullptr ? pointer : grow(call, Effort::exhaustive);
+        return pointer != nullptr;
+    };
+    if (pointer = growth_->reusesMemory() ? atLimit(call) : nullptr; pointer == nullptr) {
+        reclaimer_->releaseUntil(retry);
+    }
+    return pointer;
+}
+
+void* Supplier::reuse(const Call& call) {
+    Lane& lane = call.lane;
+    Partition& partition = lane.partition();
+    void* pointer = nullptr;
+    const auto served = [&](Effort effort = Effort::quick) {
+        return (pointer = lane.allocate(call.request, effort)) != nullptr;
+    };
+    const auto servedAfterPolling = [&] { return partition.commons().pollUntil(lane.follower(), served); };
+    if (served() || servedAfterPolling() ||
+        (!context_->inOrder && reclaimer_->awaitOwnFrees(lane, call.request.size, served))) {
+        return pointer;
+    }
+    if (served(Effort::thorough)) {
+        return pointer;
+    }
+    if (partition.recallFor(lane, call.request.size) && (served() || servedAfterPolling())) {
+        return pointer;
+    }
+    return bringPages(call) && served() ? pointer : nullptr;
+}
+
+// A partition gets the free pages of those whose graphs are gone. A graph's also gets those of the main one.
+bool Supplier::bringPages(const Call& call) {
+    Partition& own = call.lane.partition();
+    bool came = false;
+    for (const auto& other : partitions_->all()) {
+        const bool main = other.get() == &partitions_->main();
+        if (other.get() == &own || (other->retireClosed(), !main && other->inUse())) {
+            continue;
+        }
+        for (Lane* lane : other->lanes()) {
+            if (lane->spareBytes() >= granularity_ && (lane->collect(), lane->freeFence().passed())) {
+                lane->giveUp(granularity_, Arena::footprint(call.request.size));
+            }
+        }
+        Commons& commons = other->commons();
+        if (!main) {
+            reclaimer_->emptyCaches(commons);
+        }
+        if (commons.freeBytes() >= granularity_) {
+            anyPending(commons.fences(nullptr, Tuning::mostPollsInRound));
+            came = growth_->movePages(commons, commons.filterFor(nullptr), own.commons(),
+                                      &own == &partitions_->main() ? unknownSize : call.request.size) ||
+                   came;
+        }
+    }
+    partitions_->dropEmpty();
+    return came;
+}
+
+void* Supplier::grow(const Call& call, Effort effort) {
+    Lane& lane = call.lane;
+    Commons& commons = lane.partition().commons();
+    const std::size_t size = call.request.size;
+    const SharingPolicy policy = commons.withPolicy([](const SharingPolicy& now) { return now; });
+    const bool loan = growth_->reusesMemory() &&
+                      (size > policy.keptSize() || (size < Tuning::smallBytes && lane.bytes() < Tuning::pocketBytes));
+    const auto filter = commons.filterFor(lane.follower());
+    const Growth::Need need{
+        .search = loan ? Arena::Search{size, commons.lentBytes(), effort, &filter}
+                       : Arena::Search{size, lane.account().liveBytes.get() + lane.deferredBytes(), effort},
+        .mayStitch = policy.prefersStitching(growth_->held(), context_->usage.peak()),
+        .mayWait = call.mayWait || !growth_->reusesMemory(),
+        .coarse = loan && policy.overlapsFreely(),
+        .bloated = !growth_->canExtend() && bloated(lane, size, Tuning::idleShareForSegments)};
+    if (!need.tight() && growth_->releasesFirst(need)) {
+        reclaimer_->releaseIdle();
+    }
+    if (!loan && growth_->stitches() && (!policy.shares() || need.tight())) {
+        lane.keepForStitch(size, granularity_);
+    }
+    const std::size_t mappings = growth_->mappings();
+    Block* block = growth_->supply(loan ? static_cast<Space&>(commons) : lane, need);
+    if (block != nullptr && block->stitch != nullptr && growth_->mappings() != mappings) {
+        commons.withPolicy([&](SharingPolicy& now) { now.noteStitch(growth_->held(), context_->usage.peak()); });
+    }
+    return block != nullptr ? lane.adopt(block, call.request, loan) : nullptr;
+}
+
+// Order that the program did not ask for comes last, unless stitching has had its turn and does not end.
+void* Supplier::atLimit(const Call& call) {
+    Lane& lane = call.lane;
+    Commons& commons = lane.partition().commons();
+    const bool mayFollow = lane.follower() != nullptr && !call.timeline.replays();
+    void* pointer = nullptr;
+    const auto served = [&pointer](void* result) { return (pointer = result) != nullptr; };
+    const std::size_t before = commons.freeBytes();
+    if (!lane.partition().recallAtLimit(lane)) {
+        return served(grow(call, Effort::exhaustive)) || (mayFollow && served(waitForDeferred(call))), pointer;
+    }
+
+    const bool recalled = commons.freeBytes() != before;
+    const bool stitchesFirst =
+        !mayFollow || commons.withPolicy([](const SharingPolicy& policy) { return policy.mayStitchAtLimit(); });
+    const auto found = [&] { return served(lane.allocate(call.request, Effort::quick)); };
+    if (found() || (recalled && commons.pollUntil(lane.follower(), found)) ||
+        (!stitchesFirst && served(waitOnDevice(call, false))) || served(grow(call, Effort::exhaustive)) || !mayFollow) {
+        return pointer;
+    }
+    return (stitchesFirst && served(waitOnDevice(call, false))) || served(waitOnDevice(call, true)) ||
+               served(waitForDeferred(call)),
+           pointer;
+}
+
+// Takes memory of the commons that is still busy, as old as will do, and makes the timeline wait for it.
+void* Supplier::waitOnDevice(const Call& call, bool stitching) {
+    Commons& commons = call.lane.partition().commons();
+    const auto ages = commons.agesFor(call.timeline);
+    const auto with = [&](std::uint64_t age, auto action) {
+        const auto filter = commons.filterFor(&call.timeline, age);
+        return action(Arena::Search{call.request.size, commons.lentBytes(),
+                                    stitching ? Effort::exhaustive : Effort::thorough, &filter});
+    };
+    Block* block = nullptr;
+    if (stitching) {
+        std::size_t bytes = 0;
+        std::size_t nextTry = call.request.size / 4;
+        for (auto age = ages.begin(); block == nullptr && age != ages.end(); ++age) {
+            if (bytes += age->second; bytes >= nextTry || age + 1 == ages.end()) {
+                block =
+                    with(age->first, [&](const Arena::Search& search) { return growth_->supply(commons, {search}); });
+                nextTry = 2 * bytes;
+            }
+        }
+    } else {
+        const Space::Guard guard(commons.lock);
+        Arena& arena = commons.arena();
+        const auto first = std::ranges::partition_point(ages, [&](const auto& age) {
+            return !with(age.first, [&](const Arena::Search& search) { return arena.find(search); });
+        });
+        block = first != ages.end()
+                    ? with(first->first, [&](const Arena::Search& search) { return arena.take(search); })
+                    : nullptr;
+    }
+    if (block == nullptr) {
+        return nullptr;
+    }
+    ScopeExit rollback([&] {
+        const Space::Guard guard(commons.lock);
+        commons.arena().give(block);
+    });
+    for (const Fence& fence : commons.fencesOn(block, call.timeline)) {
+        if (!call.timeline.follows(*fence.timeline, fence.ticket) && !call.timeline.waitFor(fence)) {
+            return nullptr;
+        }
+    }
+    rollback.cancel();
+    return call.lane.adopt(block, call.request, true);
+}
+
+// The lane's own blocks that other timelines have used, oldest first.
+void* Supplier::waitForDeferred(const Call& call) {
+    for (std::size_t before = unknownSize;
+         call.lane.deferredBytes() < std::exchange(before, call.lane.deferredBytes());) {
+        std::ranges::for_each(call.lane.deferredFences(true),
+                              [&](const Fence& fence) { call.timeline.waitFor(fence); });
+        call.lane.collect();
+        void* pointer = call.lane.allocate(call.request, Effort::thorough);
+        if (pointer = pointer != nullptr ? pointer : grow(call, Effort::exhaustive); pointer != nullptr) {
+            return pointer;
+        }
+    }
+    return nullptr;
+}
+
+// Extensible blocks take only new pages, so the old ones must go. A busy lane is never idle, and its own go with a
+// fence.
+bool Supplier::withFreshPages(Lane& lane, std::size_t bytes, const std::function<bool()>& attempt) {
+    if (bloated(lane, bytes, Tuning::idleShareForExtensible)) {
+        lane.giveUpAll(granularity_);
+        reclaimer_->releaseIdle();
+    }
+    return attempt() || (!cannotFit(bytes) && reclaimer_->releaseUntil(attempt));
+}
+
+void* Supplier::allocateExtensible(const Call& call, std::size_t capacity) {
+    reclaimer_->collect(call.lane, call.mayWait);
+    Block* block = nullptr;
+    const auto attempt = [&] {
+        return (block = growth_->supplyExtensible(call.lane, call.request.bytes, capacity)) != nullptr;
+    };
+    return withFreshPages(call.lane, call.request.bytes, attempt) ? call.lane.adopt(block, call.request, false)
+                                                                  : nullptr;
+}
+
+bool Supplier::extend(Lane& lane, Block* block, std::size_t bytes) {
+    Space& space = block->onLoan ? static_cast<Space&>(lane.partition().commons()) : lane;
+    const std::size_t before = block->size;
+    if (bytes > before &&
+        !withFreshPages(lane, bytes - block->requested, [&] { return growth_->extend(space, block, bytes); })) {
+        return false;
+    }
+    lane.noteExtension(block, bytes, block->size - before);
+    return true;
+}
+
+/// Whether it would not fit even if all freed memory were returned.
+bool Supplier::cannotFit(std::size_t bytes) {
+    return context_->usage.statistics().liveBytes + bytes > growth_->ceiling();
+}
+
+bool Supplier::bloated(const Lane& asker, std::size_t size, std::size_t share) {
+    const std::size_t needed = std::max(context_->usage.peak(), size);
+    std::size_t tolerated = needed + needed / share + Tuning::idleBytesForEachThread;
+    if (growth_->held() > tolerated) { // Other threads would only take theirs again.
+        asker.partition().forEachLane([&](const Lane& lane) {
+            tolerated += lane.usedByThisThread() ? 0 : std::min(lane.bytes(), Tuning::idleBytesForEachThread);
+        });
+    }
+    return growth_->held() > tolerated;
+}
+
+} // namespace Mila::Dnn::Compute::Detail

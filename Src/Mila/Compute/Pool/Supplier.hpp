@@ -1,0 +1,46 @@
+#pragma once
+
+#include <Mila/Compute/Pool/Reclaimer.hpp>
+
+namespace Mila::Dnn::Compute::Detail {
+
+/// Finds room for a request that has left the fast path. It tries, in this order: memory that the lane may use at once,
+/// growth, and only at the limit, waiting.
+class Supplier {
+public:
+    struct Call {
+        Lane& lane; ///< It has been entered.
+        Timeline& timeline;
+        Lane::Request request;
+        bool mayWait = false; ///< For all work, while there is room.
+    };
+
+    Supplier(LaneContext& context, Partitions& partitions, Growth& growth, Reclaimer& reclaimer,
+             std::size_t granularity) noexcept
+        : context_(&context), partitions_(&partitions), growth_(&growth), reclaimer_(&reclaimer),
+          granularity_(granularity) {}
+
+    /// These return null or false if there is no room, however long they wait.
+    void* allocate(const Call& call);
+    void* allocateExtensible(const Call& call, std::size_t capacity);
+    bool extend(Lane& lane, Block* block, std::size_t bytes);
+
+private:
+    void* reuse(const Call& call);
+    bool bringPages(const Call& call);
+    void* grow(const Call& call, Arena::Effort effort);
+    void* atLimit(const Call& call);
+    void* waitOnDevice(const Call& call, bool stitching);
+    void* waitForDeferred(const Call& call);
+    bool withFreshPages(Lane& lane, std::size_t bytes, const std::function<bool()>& attempt);
+    [[nodiscard]] bool cannotFit(std::size_t bytes);
+    [[nodiscard]] bool bloated(const Lane& asker, std::size_t size, std::size_t share);
+
+    LaneContext* context_;
+    Partitions* partitions_;
+    Growth* growth_;
+    Reclaimer* reclaimer_;
+    std::size_t granularity_;
+};
+
+} // namespace Mila::Dnn::Compute::Detail
