@@ -84,6 +84,21 @@ TEST_F(LeakFaults, BuffersThatGrowOnABusyStreamStayLevel) {
     EXPECT_LE(Device().statistics().peakHeldBytes, 128 * mebi);
 }
 
+TEST_F(LeakFaults, AGraphThatIsGoneKeepsNoPageForTheBlocksThatOutliveIt) {
+    const Stream stream;
+    std::vector<Bytes> outputs;
+    for (int graph = 0; graph < 20; ++graph) {
+        capture(stream.get(),
+                [&] { Gpu::write(outputs.emplace_back(kibi, Device(), stream).data(), kibi, 1, stream.get()); });
+    }
+    Device().trim();
+    const std::size_t held = Device().statistics().heldBytes;
+    for (int block = 0; block < 20; ++block) {
+        outputs.emplace_back(mebi, Device(), stream);
+    }
+    EXPECT_EQ(Device().statistics().heldBytes, held);
+}
+
 TEST_F(LeakFaults, BuffersOnARawStreamStayLevel) {
     const RawStream raw;
     for (int step = 0; step < 200; ++step) {

@@ -16,7 +16,7 @@ void step(VirtualDevice& device, std::size_t stream, std::size_t depth) {
 }
 
 /// Blocks of random sizes are replaced on random streams.
-void churn(VirtualDevice& device, std::size_t pairs) {
+void churn(VirtualDevice& device, std::size_t pairs, const std::function<void()>& afterAFifth = [] {}) {
     std::mt19937_64 random(1);
     std::vector<std::pair<void*, std::size_t>> live(300);
     for (std::size_t pair = 0; pair < pairs; ++pair) {
@@ -24,6 +24,9 @@ void churn(VirtualDevice& device, std::size_t pairs) {
         device.free(block, stream);
         stream = random() % device.streams.size();
         block = device.allocate(randomSize(random, 128 * mebi), stream);
+        if (pair == pairs / 5) {
+            afterAFifth();
+        }
         if (pair % 8 == 0) {
             device.run(stream, 100, 64);
         }
@@ -76,8 +79,9 @@ TEST_P(BusyStreams, AChainHoldsTheMemoryOfOneStep) {
 
 TEST_P(BusyStreams, RandomSizesSeldomLeaveTheFastPath) {
     constexpr std::size_t pairs = 100'000;
-    churn(device, pairs);
-    EXPECT_LT(device.slowCalls, pairs / 100);
+    std::size_t whileCold = 0;
+    churn(device, pairs / 4 * 5, [&] { whileCold = device.slowCalls; });
+    EXPECT_LT(device.slowCalls - whileCold, pairs / 100);
     EXPECT_LT(device.pool.statistics().waste(), 1);
     EXPECT_EQ(device.addedWaits + device.hostPauses, 0U);
 }
@@ -132,6 +136,43 @@ TEST(PastStreams, LeaveNoLanesAndNoHolesBetweenTheirBlocks) {
     EXPECT_LT(device.pool.heldBytes(), requests * 4 * kibi + 128 * mebi);
     EXPECT_LT(device.pool.metadataBytes(), requests * 256 + mebi);
     EXPECT_LT(device.polls, 3 * requests);
+}
+
+TEST(PastStreams, WhoseWorkNeverEndsHideNoOthers) {
+    VirtualDevice device(41);
+    for (std::size_t stream = 1; stream <= 40; ++stream) {
+        void* block = device.allocate(kibi, stream);
+        device.run(stream, 1e12, 1000);
+        device.free(block, stream);
+    }
+    for (int request = 0; request < 500; ++request) {
+        device.streams[0]->destroy();
+        device.streams[0] = std::make_shared<VirtualDevice::Stream>(device);
+        device.free(device.allocate(8 * mebi, 0), 0);
+    }
+    EXPECT_LE(device.pool.heldBytes(), 32 * mebi);
+}
+
+TEST(PastStreams, LeaveNoDeferredSmallBlocksBehind) {
+    VirtualDevice device(3);
+    for (int request = 0; request < 500; ++request) {
+        device.streams[0]->destroy();
+        device.streams[0] = std::make_shared<VirtualDevice::Stream>(device);
+        void* block = device.allocate(mebi, 0);
+        device.pool.recordUse(block, *device.streams[1]);
+        device.free(block, 2);
+    }
+    EXPECT_LE(device.pool.heldBytes(), 8 * mebi);
+}
+
+TEST(IdleStreams, GiveBackWhatEachHasKeptForSmallBlocks) {
+    VirtualDevice device(500);
+    for (std::size_t stream = 0; stream < device.streams.size(); ++stream) {
+        std::array<void*, 30> blocks{};
+        std::ranges::generate(blocks, [&] { return device.allocate(200 * kibi, stream); });
+        std::ranges::for_each(blocks, [&](void* block) { device.free(block, stream); });
+    }
+    EXPECT_LE(device.pool.heldBytes(), 48 * mebi);
 }
 
 TEST(IdleStreams, HoldLittleBesideALargePool) {

@@ -97,6 +97,7 @@ struct Setting {
     std::size_t granularity = 2 * mebi;
     Reuse reuse = Reuse::inOrder;
     bool limited = false;
+    bool shortRanges = false;
 };
 
 class PoolProperties : public testing::TestWithParam<std::tuple<Setting, int>> {
@@ -111,6 +112,12 @@ protected:
     PoolProperties() {
         std::generate_n(std::back_inserter(open), 4, [this] { return newStream(); });
         pool.setLimit(setting.limited ? std::optional(6 * largest) : std::nullopt);
+        source->room = setting.shortRanges ? std::optional(gibi) : std::nullopt;
+        source->whileMapping = [this] { // As other threads would.
+            for (int call = 0; call < 4; ++call) {
+                allocate(*open[random() % open.size()], true);
+            }
+        };
         source->onUnmap = [this](Span addresses) {
             for (const Block& block : freed) {
                 EXPECT_TRUE(!overlap(block.addresses, addresses) || isIdle(block)) << "unmapped while in use";
@@ -134,10 +141,13 @@ protected:
         return std::ranges::find_first_of(one.physical, other.physical, overlap) != one.physical.end();
     }
 
-    void allocate(ModelStream& stream) {
-        const std::size_t bytes = random() % 2 == 0 ? randomSize(random, largest) : 1 + random() % largest;
+    void allocate(ModelStream& stream, bool onlyQuickly = false) {
+        const std::size_t bytes = random() % 2 == 0 ? randomSize(random, largest) : largest / 32 * (1 + random() % 32);
         const std::size_t alignment = random() % 8 == 0 ? std::size_t{1} << (random() % 18) : 1;
         void* pointer = pool.tryAllocate(bytes, alignment, stream);
+        if (pointer == nullptr && onlyQuickly) {
+            return;
+        }
         try {
             pointer = pointer != nullptr ? pointer : pool.allocate(bytes, alignment, stream);
         } catch (const OutOfMemory&) {
@@ -257,8 +267,8 @@ INSTANTIATE_TEST_SUITE_P(Seeded, PoolProperties,
                                                           Setting{Layout::stitchedRange, 4 * kibi},
                                                           Setting{Layout::stitchedRange, 64 * kibi},
                                                           Setting{Layout::stitchedRange, 512 * kibi}, Setting{},
-                                                          Setting{.limited = true},
+                                                          Setting{.shortRanges = true}, Setting{.limited = true},
                                                           Setting{.granularity = 64 * kibi, .limited = true}),
-                                          testing::Range(1, 5)));
+                                          testing::Range(1, 7)));
 
 } // namespace

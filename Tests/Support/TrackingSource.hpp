@@ -30,6 +30,9 @@ public:
         EXPECT_EQ(mapped_.erase(address), 1U);
     }
 
+    void enable(Address /*address*/, std::size_t /*bytes*/) override { whileMapping(); }
+    std::optional<std::size_t> addressRoom() override { return room; }
+
     /// Throws where a part is not mapped.
     [[nodiscard]] std::vector<Span> physical(Span block) const {
         std::vector<Span> spans;
@@ -44,6 +47,8 @@ public:
     }
 
     int objects = 0;
+    std::optional<std::size_t> room;
+    std::function<void()> whileMapping = [] {};
     std::function<void(Span)> onUnmap = [](Span /*addresses*/) {};
 
 private:

@@ -18,7 +18,7 @@ public:
         explicit Stream(VirtualDevice& device) : device_(&device) {}
 
         /// Queues a kernel, and returns when it will end.
-        double run(double time) { return end_ = std::max(end_, device_->time += 3) + time; }
+        double run(double duration) { return end_ = std::max(end_, device_->time += 3) + duration; }
 
         /// As the program would, with an event.
         void follow(Stream& first) {
@@ -38,8 +38,8 @@ public:
             return true;
         }
 
-        void pause(std::chrono::microseconds time) override {
-            device_->time += static_cast<double>(time.count());
+        void pause(std::chrono::microseconds duration) override {
+            device_->time += static_cast<double>(duration.count());
             ++device_->hostPauses;
         }
 
@@ -105,8 +105,8 @@ public:
 private:
     class Source final : public PageSource {
     public:
-        explicit Source(double& time)
-            : PageSource({Layout::stitchedRange, std::size_t{2} << 20, std::size_t{1} << 40}), time_(&time) {}
+        explicit Source(double& clock)
+            : PageSource({Layout::stitchedRange, std::size_t{2} << 20, std::size_t{1} << 40}), time_(&clock) {}
 
         Address reserve(std::size_t bytes) override { return spend(2), std::exchange(next_, next_ + bytes); }
         void unreserve(Address /*address*/, std::size_t /*bytes*/) noexcept override { spend(2); }
@@ -116,9 +116,9 @@ private:
         void unmap(Address /*address*/, std::size_t /*bytes*/) noexcept override { spend(20); }
 
     private:
-        void spend(double time) noexcept {
+        void spend(double duration) noexcept {
             countCalls();
-            *time_ += time;
+            *time_ += duration;
         }
 
         double* time_;

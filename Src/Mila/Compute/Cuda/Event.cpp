@@ -38,7 +38,7 @@ void Detail::recordFence(CUstream stream) {
     if (!capturing(stream)) {
         const auto timeline = processWide<KnownStreams>().find(stream);
         const StreamTimeline::Visit visit(timeline.get());
-        timeline->poll(timeline->now());
+        timeline->fence();
     }
 }
 
@@ -62,6 +62,7 @@ void Event::record(const StreamRef& stream) {
     const ContextScope scope(context.forStream(queue));
     const auto timeline = !meaning_->handleIsOut ? timelineOf(stream) : nullptr;
     const std::scoped_lock lock(meaning_->mutex);
+    ++meaning_->records;
     meaning_->mark = timeline ? std::optional(timeline->mark()) : std::nullopt;
     if (const CUresult result = scope->EventRecord(handle_, queue); result != CUDA_SUCCESS) {
         meaning_->mark.reset();
@@ -69,14 +70,36 @@ void Event::record(const StreamRef& stream) {
     }
 }
 
+// A record that comes meanwhile may be the one that the call sees.
+template <class Call> bool Event::learnFrom(const Call& call) const {
+    const ContextScope scope(living(context_, handle_));
+    std::unique_lock lock(meaning_->mutex);
+    const std::uint64_t records = meaning_->records;
+    lock.unlock();
+    if (!call(scope)) {
+        return false;
+    }
+    lock.lock();
+    if (const auto& mark = meaning_->mark; mark && records == meaning_->records && !meaning_->handleIsOut) {
+        if (const auto timeline = mark->timeline.lock()) {
+            timeline->noteEnded(mark->ticket);
+        }
+    }
+    return true;
+}
+
 bool Event::ready() const {
-    const CUresult result = ContextScope(living(context_, handle_))->EventQuery(handle_);
-    check(result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result, "cuEventQuery");
-    return result == CUDA_SUCCESS;
+    return learnFrom([this](const ContextScope& scope) {
+        const CUresult result = scope->EventQuery(handle_);
+        check(result == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : result, "cuEventQuery");
+        return result == CUDA_SUCCESS;
+    });
 }
 
 void Event::synchronize() const {
-    check(ContextScope(living(context_, handle_))->EventSynchronize(handle_), "cuEventSynchronize");
+    learnFrom([this](const ContextScope& scope) {
+        return check(scope->EventSynchronize(handle_), "cuEventSynchronize"), true;
+    });
 }
 
 float Event::millisecondsSince(const Event& start) const {

@@ -58,10 +58,14 @@ public:
 private:
     friend void Detail::waitForEvent(const StreamRef& stream, const Detail::Context& context, const Event& event);
 
+    /// If `call` finds that the event has completed, the pools learn that its work has ended.
+    template <class Call> bool learnFrom(const Call& call) const;
+
     /// What the event stands for.
     struct Meaning {
         std::mutex mutex; ///< Held over a record or a wait, so that the mark is that of the record which the wait sees.
         std::optional<Timeline::Mark> mark;
+        std::uint64_t records = 0;
         std::atomic<bool> handleIsOut{false};
     };
 

@@ -4,8 +4,7 @@
 
 #include <mutex>
 
-// Clang's -Wthread-safety checks these. `MILA_LOCKING(guarded_by(m))` marks a field, and
-// `MILA_LOCKING(requires_capability(m))` a function that is called with `m` held.
+// For Clang's -Wthread-safety. It cannot follow a lock into a lambda, nor over a fork, so those go unchecked.
 #ifdef __clang__
 #define MILA_LOCKING(attribute) __attribute__((attribute))
 #else

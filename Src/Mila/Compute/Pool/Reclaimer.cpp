@@ -93,16 +93,10 @@ bool Reclaimer::awaitOwnFrees(Lane& lane, std::size_t size, const std::function<
     return false;
 }
 
-void Reclaimer::emptyCaches(Commons& commons) {
-    Stitches idle;
-    commons.releasePocket();
-    commons.evictStitches(0, idle);
-    growth_->retire(idle);
-}
-
 // A busy lane is always freeing more, so waiting first and taking its holes afterwards might never end.
 std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
     std::vector<Fence> outstanding;
+    partitions_->mergeClosed();
     for (const auto& partition : partitions_->all()) {
         partition->retireClosed();
         Stitches idle;
@@ -117,7 +111,8 @@ std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
                 lane->giveUpAll(leastHole);
             }
         }
-        emptyCaches(partition->commons());
+        partition->commons().releasePocket();
+        partition->commons().evictStitches(0, idle);
         append(outstanding, partition->commons().fences(nullptr, unknownSize));
     }
     append(outstanding, growth_->retiredFences());
@@ -130,7 +125,7 @@ void Reclaimer::releaseUnused(bool discard) {
         anyPending(commons.fences(nullptr, unknownSize));
         growth_->releasePages(commons, commons.filterFor(nullptr), discard);
     }
-    partitions_->dropEmpty();
+
     source_->tidy();
 }
 
@@ -139,7 +134,7 @@ void Reclaimer::releaseIdle() {
     releaseUnused(false);
 }
 
-bool Reclaimer::anyGraphKeepsFreedMemory() {
+bool Reclaimer::pollFindsAGraphInTheWay() {
     std::vector<Fence> fences;
     for (const auto& partition : partitions_->all()) {
         append(fences, partition->commons().fences(nullptr, unknownSize));
@@ -154,7 +149,7 @@ bool Reclaimer::anyGraphKeepsFreedMemory() {
 }
 
 bool Reclaimer::reclaim(std::size_t leastHole, const std::function<bool()>& enough) {
-    const bool graphsMayEnd = anyGraphKeepsFreedMemory();
+    const bool graphsMayEnd = pollFindsAGraphInTheWay();
     // The first round frees the deferred blocks into their lanes, and the second recalls them from there.
     const auto inTwoRounds = [&] {
         for (int round = 0; round < 2; ++round) {
@@ -172,7 +167,7 @@ bool Reclaimer::reclaim(std::size_t leastHole, const std::function<bool()>& enou
         return done;
     }
     context_->everything->finish();
-    std::this_thread::sleep_for(Tuning::graphEndDelay);
+    context_->everything->pause(Tuning::graphEndDelay);
     return inTwoRounds();
 }
 

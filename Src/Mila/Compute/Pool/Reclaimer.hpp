@@ -20,9 +20,6 @@ public:
     /// Waits, for a bounded time, until `attempt` succeeds or the lane's deferred frees are in proportion.
     bool awaitOwnFrees(Lane& lane, std::size_t size, const std::function<bool()>& attempt);
 
-    /// Frees the pocket of the commons, and retires its idle stitches.
-    void emptyCaches(Commons& commons);
-
     /// Returns the unused pages whose work has ended.
     void releaseIdle();
 
@@ -38,7 +35,7 @@ public:
 private:
     [[nodiscard]] std::size_t backlogLimit(std::size_t share, std::size_t least) const noexcept;
     void settleBacklog();
-    bool anyGraphKeepsFreedMemory();
+    bool pollFindsAGraphInTheWay();
     bool reclaim(std::size_t leastHole, const std::function<bool()>& enough);
     std::vector<Fence> recallAll(std::size_t leastHole, bool onlyReady);
     void releaseUnused(bool discard);

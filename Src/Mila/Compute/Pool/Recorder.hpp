@@ -31,7 +31,7 @@ public:
     void cut(const Timeline& timeline, Timeline::Ticket ticket) noexcept;
     void waited(const Timeline& timeline, const Timeline::Mark& mark) noexcept;
 
-    /// The work up to the ticket has ended. Unless it was `asked`, the host has waited for it.
+    /// The work up to the ticket has ended. Unless a pool has `asked`, all learn of it without asking.
     void ended(const Timeline& timeline, Timeline::Ticket ticket, bool asked) noexcept;
     void closed(const Timeline& timeline) noexcept;
 

@@ -40,36 +40,29 @@ void* Supplier::reuse(const Call& call) {
     if (partition.recallFor(lane, call.request.size) && (served() || servedAfterPolling())) {
         return pointer;
     }
-    return bringPages(call) && served() ? pointer : nullptr;
+    return bringPages(call) && (served() || servedAfterPolling()) ? pointer : nullptr;
 }
 
-// A partition gets the free pages of those whose graphs are gone. A graph's also gets those of the main one.
+// What graphs have left goes to the main partition, and a graph's gets whole free pages from there.
 bool Supplier::bringPages(const Call& call) {
     Partition& own = call.lane.partition();
-    bool came = false;
-    for (const auto& other : partitions_->all()) {
-        const bool main = other.get() == &partitions_->main();
-        if (other.get() == &own || (other->retireClosed(), !main && other->inUse())) {
-            continue;
-        }
-        for (Lane* lane : other->lanes()) {
-            if (lane->spareBytes() >= granularity_ && (lane->collect(), lane->freeFence().passed())) {
-                lane->giveUp(granularity_, Arena::footprint(call.request.size));
-            }
-        }
-        Commons& commons = other->commons();
-        if (!main) {
-            reclaimer_->emptyCaches(commons);
-        }
-        if (commons.freeBytes() >= granularity_) {
-            anyPending(commons.fences(nullptr, Tuning::mostPollsInRound));
-            came = growth_->movePages(commons, commons.filterFor(nullptr), own.commons(),
-                                      &own == &partitions_->main() ? unknownSize : call.request.size) ||
-                   came;
+    Partition& main = partitions_->main();
+    const bool merged = partitions_->mergeClosed();
+    if (&own == &main) {
+        return merged;
+    }
+    main.retireClosed();
+    for (Lane* lane : main.lanes()) {
+        if (lane->spareBytes() >= granularity_ && (lane->collect(), lane->freeFence().passed())) {
+            lane->giveUp(granularity_, Arena::footprint(call.request.size));
         }
     }
-    partitions_->dropEmpty();
-    return came;
+    Commons& commons = main.commons();
+    if (commons.freeBytes() < granularity_) {
+        return false;
+    }
+    anyPending(commons.fences(nullptr, Tuning::mostPollsInRound));
+    return growth_->movePages(commons, commons.filterFor(nullptr), own.commons(), call.request.size);
 }
 
 void* Supplier::grow(const Call& call, Effort effort) {
@@ -83,7 +76,7 @@ void* Supplier::grow(const Call& call, Effort effort) {
     const Growth::Need need{
         .search = loan ? Arena::Search{size, commons.lentBytes(), effort, &filter}
                        : Arena::Search{size, lane.account().liveBytes.get() + lane.deferredBytes(), effort},
-        .mayStitch = policy.prefersStitching(growth_->held(), context_->usage.peak()),
+        .mayStitch = policy.prefersStitching(size, growth_->held(), context_->usage.peak()),
         .mayWait = call.mayWait || !growth_->reusesMemory(),
         .coarse = loan && policy.overlapsFreely(),
         .bloated = !growth_->canExtend() && bloated(lane, size, Tuning::idleShareForSegments)};
@@ -96,7 +89,7 @@ void* Supplier::grow(const Call& call, Effort effort) {
     const std::size_t mappings = growth_->mappings();
     Block* block = growth_->supply(loan ? static_cast<Space&>(commons) : lane, need);
     if (block != nullptr && block->stitch != nullptr && growth_->mappings() != mappings) {
-        commons.withPolicy([&](SharingPolicy& now) { now.noteStitch(growth_->held(), context_->usage.peak()); });
+        commons.withPolicy([&](SharingPolicy& now) { now.noteStitch(size, growth_->held(), context_->usage.peak()); });
     }
     return block != nullptr ? lane.adopt(block, call.request, loan) : nullptr;
 }

@@ -58,11 +58,11 @@ Timeline::Ticket Timeline::cut() noexcept {
     return ticket;
 }
 
-Timeline::Progress Timeline::ask(Ticket ticket) {
+Timeline::Progress Timeline::ask(Ticket ticket, bool forPool) {
     const Ticket before = done_;
     const Progress progress = query(ticket);
     if (const Ticket done = done_; done != before) {
-        processWide<Recorder>().ended(*this, done, true);
+        processWide<Recorder>().ended(*this, done, forPool);
     }
     return progress;
 }

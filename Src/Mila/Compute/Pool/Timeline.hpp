@@ -77,7 +77,10 @@ public:
     [[nodiscard]] bool reached(Ticket ticket) const noexcept { return ticket <= done_.load(std::memory_order_acquire); }
 
     /// Asks whether the ticket's work has ended. Never waits for it.
-    Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : ask(ticket); }
+    Progress poll(Ticket ticket) { return reached(ticket) ? Progress::reached : ask(ticket, true); }
+
+    /// Records a fence for the work queued so far, so that it can be seen to end whatever follows it.
+    void fence() { ask(now(), false); }
 
     /// Whether all work that it will ever have is known to have ended.
     [[nodiscard]] bool ended() const noexcept { return reached(lastTicket); }
@@ -144,7 +147,7 @@ protected:
     [[nodiscard]] Mark markOf(Ticket ticket) noexcept;
 
 private:
-    Progress ask(Ticket ticket);
+    Progress ask(Ticket ticket, bool forPool);
     [[nodiscard]] bool covers(const Timeline& other, Ticket ticket) const noexcept;
 
     std::atomic<Ticket> next_{1};

@@ -42,6 +42,7 @@ inline constexpr std::size_t usualPageBytes = 6 * mebibyte;
 
 /// No page is larger, so that what one huge block leaves can be returned in parts.
 inline constexpr std::size_t largestPageBytes = 32 * mebibyte;
+inline constexpr std::size_t mostLargestPages = 32768; ///< Beyond 1 TiB, as in a dry run, the records would matter.
 
 /// A heap grows by at least this share of itself, so that a run of small requests does not call the driver for each.
 inline constexpr std::size_t growthShareForPages = 1024;
@@ -75,15 +76,21 @@ inline constexpr std::size_t idleBytesForEachThread = 64 * mebibyte;
 inline constexpr std::size_t loansBeforeHeap = 16;
 
 /// A lane takes memory to keep in pieces as large as itself: from this up to a pocket, or to so many of its largest
-/// kept blocks. Pieces of two such blocks held 8% more with 16 busy streams.
+/// kept blocks. With busy streams, pieces of one were 15% slower, and pieces of four held 10% more.
 inline constexpr std::size_t leastPieceBytes = 16 * kibibyte;
-inline constexpr std::size_t keptBlocksInPiece = 4;
+inline constexpr std::size_t keptBlocksInPiece = 2;
 
 /// Holes that are taken from a lane are no smaller than a pocket, than this share of the commons, and where lanes
-/// overlap than so many kept blocks. With a 256th, one trace wasted 4.6% and not 2.9%.
+/// overlap than so many kept blocks. With a 256th, one trace wasted half as much again. With two blocks, lanes only
+/// took them back.
 inline constexpr std::size_t leastRecalledBytes = pocketBytes;
 inline constexpr std::size_t recalledShare = 1024;
-inline constexpr std::size_t keptBlocksInRecalledHole = 2;
+inline constexpr std::size_t keptBlocksInRecalledHole = 8;
+
+/// Smaller holes are taken too, from lanes that have this many times more to spare than live, once all those have so
+/// much.
+inline constexpr std::size_t idleSpareOverLive = 4;
+inline constexpr std::size_t mostIdleSpareBytes = 16 * mebibyte;
 
 /// A trim takes every hole that is sure to hold a whole page of the system's.
 inline constexpr std::size_t leastTrimmedBytes = 8 * kibibyte;
@@ -116,12 +123,20 @@ inline constexpr std::size_t interleavedShare = 16;
 /// After a loan has followed another timeline, lanes count as ordered for so many allocations: three steps of FSDP2.
 inline constexpr std::int64_t allocationsInOrder = 4096;
 
-/// Lanes that overlap freely get one new stitch, of about 200 us, for so many allocations: 25 ns each. Once the pool
-/// holds `loosePercent` of its live peak they get many more, though still too few to show in a p99.
-inline constexpr std::int64_t stitchCost = 8000;
-inline constexpr std::int64_t looseStitchCost = 200;
-inline constexpr std::size_t loosePercent = 175;
-inline constexpr std::int64_t stitchBudget = 20000;
+/// Where lanes overlap and the pool holds this share more than its live peak, a new stitch costs so many allocations.
+/// It takes 0.2 to 2 ms, so the cheapest stay out of the p99, and the dearest add about 25 ns to a pair.
+inline constexpr std::size_t looseShare = 4;
+inline constexpr std::int64_t cheapestStitch = 128;
+inline constexpr std::int64_t dearestStitch = 8000;
+inline constexpr std::int64_t mostSavedStitches = 32;
+inline constexpr std::int64_t stitchBudget = 32000;
+
+/// A block above this share of the pool gets the cheapest, and first reuses its own stream's busy memory. Four threads
+/// that serve a model then held 1.57 times their live peak, and not 1.9.
+inline constexpr std::size_t weightyShare = 64;
+
+/// While the pool is tighter, the first stitches are free, up to so many times the live peak: a first step needs them.
+inline constexpr std::size_t freeStitchesPerLiveByte = 2;
 
 /// Beyond so many busy spans, and then at each doubling, their timelines are asked. Searches walk them.
 inline constexpr std::size_t busySpansWithoutPolling = 256;

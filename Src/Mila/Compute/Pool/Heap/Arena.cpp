@@ -6,7 +6,7 @@ std::uint64_t Arena::stateOf(const Search& search) const noexcept {
     return search.moment * 0x9E3779B97F4A7C15U + heap_.frontier();
 }
 
-// Ties go by address, so that the choice does not depend on the order in which the holes were freed.
+// Ties go by position, so that the choice does not depend on the order in which the holes were freed.
 Run Arena::findRun(std::size_t size, const SpanFilter& filter, std::size_t mostHoles) {
     Run best;
     const Block* tail = heap_.tail();
@@ -15,8 +15,7 @@ Run Arena::findRun(std::size_t size, const SpanFilter& filter, std::size_t mostH
             return true;
         }
         const Span run = hole.size >= size ? filter.tightestRun(hole, size) : Span();
-        if (run.size != 0 &&
-            (best.hole == nullptr || std::pair(run.size, run.address) < std::pair(best.size, best.address))) {
+        if (run.size != 0 && (best.hole == nullptr || Run{run, &hole}.tighterThan(best))) {
             best = {run, &hole};
         }
         return false;
@@ -27,7 +26,7 @@ Run Arena::findRun(std::size_t size, const SpanFilter& filter, std::size_t mostH
 Run Arena::findLowest(std::size_t size, const SpanFilter& filter) {
     Run best;
     heap_.findIf(size, Tuning::holesInStitchSearch, [&](Block& hole) {
-        if (hole.size >= size && (best.hole == nullptr || hole.address < best.address)) {
+        if (hole.size >= size && (best.hole == nullptr || Run{hole, &hole}.position() < best.position())) {
             filter.forEachRun(
                 hole, [&](Span run) { best = run.size >= size && best.hole != &hole ? Run{run, &hole} : best; });
         }
@@ -101,7 +100,7 @@ std::vector<Run> Arena::largestRuns(std::size_t least, std::size_t bytes, const 
         return &hole == tail || (hole.bin >= Bins::of(std::max<std::size_t>(least, 1)) &&
                                  (!counts || bytes > unknownSize / 2 || --more != 0));
     });
-    std::ranges::sort(runs, {}, [](const Run& run) { return std::pair(run.size, run.address); });
+    std::ranges::sort(runs, &Run::tighterThan);
     return runs;
 }
 

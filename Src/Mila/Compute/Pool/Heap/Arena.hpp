@@ -8,6 +8,14 @@ namespace Mila::Dnn::Compute::Detail {
 /// A part of a free block.
 struct Run : Span {
     Block* hole = nullptr;
+
+    /// An order that does not depend on where the source has put its reservations, so that a dry run has the same.
+    [[nodiscard]] std::pair<std::uint64_t, Address> position() const noexcept {
+        return {hole->origin->number, address};
+    }
+    [[nodiscard]] bool tighterThan(const Run& other) const noexcept {
+        return size != other.size ? size < other.size : position() < other.position();
+    }
 };
 
 /// A heap with its stitches, and the rules for where a block goes in it. Not thread-safe; calls no driver.

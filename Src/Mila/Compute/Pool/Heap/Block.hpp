@@ -18,9 +18,14 @@ struct Span {
     [[nodiscard]] bool contains(Span other) const noexcept { return address <= other.address && other.end() <= end(); }
 };
 
+/// A reservation of the source, as a heap knows it.
+struct Origin {
+    std::uint64_t number = 0; ///< In the order in which they were made.
+};
+
 /// A span and the reservation that it lies in. Spans of two reservations never merge.
 struct Extent : Span {
-    void* origin = nullptr;
+    const Origin* origin = nullptr;
 };
 
 struct Slab;
@@ -34,18 +39,20 @@ struct alignas(64) Block : Extent {
     Block** link = nullptr; ///< What points at it in the bin.
     std::uint16_t bin = 0;
     bool free = false;
-    bool usedElsewhere = false; ///< Its lane has a list of other timelines that use it.
-    bool onLoan = false; ///< It is live in a lane, and lies in the heap of the commons.
+    bool usedElsewhere : 1 = false; ///< Its lane has a list of other timelines that use it.
+    bool onLoan : 1 = false; ///< It is live in a lane, and lies in the heap of the commons.
+    std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
 
     Address key = 0; ///< The address that the user holds.
     std::size_t requested = 0;
     Stitch* stitch = nullptr; ///< Set on the first piece of a stitched allocation.
     std::uint64_t freedAt = 0; ///< Its own timeline's ticket at the last free that may concern it.
-    std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
-    std::uint32_t formerLane = 0; ///< For a block that has outlived its lane: which that was.
+    std::uint64_t formerLane = 0; ///< For a block that has outlived its lane: which that was.
     Slab* slab = nullptr; ///< Only while it is divided into tiny blocks.
     std::shared_ptr<Timeline> freedOn; ///< Only while its lane has it parked.
 };
+
+static_assert(sizeof(Block) == 128);
 
 /// Which free memory a request may use.
 class SpanFilter {

@@ -151,7 +151,7 @@ private:
         }
     }
 
-    Block* makeEdge(Address address, void* origin) {
+    Block* makeEdge(Address address, const Origin* origin) {
         Block* edge = store().get();
         edge->size = 0;
         edge->origin = origin;
@@ -160,7 +160,7 @@ private:
         return edge;
     }
 
-    static Block* takeEdge(BlockTable& edges, Address address, const void* origin) {
+    static Block* takeEdge(BlockTable& edges, Address address, const Origin* origin) {
         Block** found = edges.find(address);
         return *found != nullptr && (*found)->origin == origin ? edges.erase(found) : nullptr;
     }

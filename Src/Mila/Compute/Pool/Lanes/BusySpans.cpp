@@ -47,6 +47,18 @@ Span BusySpans::Filter::fittingRun(Span span, std::size_t size, bool tightest) c
     return best;
 }
 
+Span BusySpans::bestOwnSpan(const Timeline& timeline, std::size_t size) const noexcept {
+    Span best;
+    for (const Entry& entry : entries_) {
+        const Span span{entry.start, entry.end - entry.start};
+        if (entry.work[0].timeline == &timeline && entry.work[1].timeline == nullptr &&
+            (best.size < size ? span.size > best.size : span.size >= size && span.size < best.size)) {
+            best = span;
+        }
+    }
+    return best;
+}
+
 std::span<const BusySpans::Entry> BusySpans::within(Span span) const noexcept {
     const auto rest = all().subspan(firstEndingAfter(span.address));
     return {rest.begin(), std::ranges::find_if(rest, [span](const Entry& entry) { return entry.start >= span.end(); })};
@@ -122,6 +134,36 @@ void BusySpans::dropReached() noexcept {
     }
     std::erase_if(timelines_, [](const Kept& kept) { return !kept.needed; });
     std::ranges::for_each(timelines_, [](Kept& kept) { kept.needed = false; });
+}
+
+std::vector<Fence> BusySpans::toAsk(const Filter& filter, std::size_t most) {
+    struct Found {
+        Kept* kept = nullptr;
+        Timeline::Ticket last = 0;
+        std::uint64_t oldest = std::numeric_limits<std::uint64_t>::max();
+    };
+    dropReached();
+    std::vector<Found> found(timelines_.size());
+    for (const Entry& entry : entries_) {
+        for (const Work& work : entry.work) {
+            if (!filter.passes(work)) {
+                const auto place = placeOf(work.timeline);
+                Found& known = found[static_cast<std::size_t>(place - timelines_.begin())];
+                known = {&*place, std::max(known.last, work.ticket), std::min(known.oldest, entry.age)};
+            }
+        }
+    }
+    std::erase_if(found, [](const Found& known) { return known.kept == nullptr; });
+    const bool all = found.size() <= most;
+    std::ranges::sort(found, {},
+                      [all](const Found& known) { return std::pair(all ? 0 : known.kept->lastAsked, known.oldest); });
+    std::vector<Fence> fences(std::min(most, found.size()));
+    ++rounds_;
+    for (std::size_t index = 0; index < fences.size(); ++index) {
+        found[index].kept->lastAsked = rounds_;
+        fences[index] = {found[index].kept->timeline, found[index].last};
+    }
+    return fences;
 }
 
 void BusySpans::shrink() noexcept {

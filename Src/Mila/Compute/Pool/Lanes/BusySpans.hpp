@@ -77,9 +77,17 @@ public:
         }
     }
 
+    /// Of the spans that only this timeline's work touches, the smallest of at least `size`, or else the largest.
+    [[nodiscard]] Span bestOwnSpan(const Timeline& timeline, std::size_t size) const noexcept;
+
     /// The entries that overlap the span.
     [[nodiscard]] std::span<const Entry> within(Span span) const noexcept;
     [[nodiscard]] std::span<const Entry> all() const noexcept { return entries_; }
+
+    /// The last fence of at most `most` timelines that the filter does not pass. Those that were given longest ago come
+    /// first, so
+    /// that a few which never end hide no others, and of those the oldest.
+    std::vector<Fence> toAsk(const Filter& filter, std::size_t most);
 
     /// Forgets the work that has ended, and the timelines that have none left.
     void dropReached() noexcept;
@@ -96,6 +104,7 @@ private:
     struct Kept {
         std::shared_ptr<Timeline> timeline;
         bool needed = false;
+        std::uint64_t lastAsked = 0; ///< The round in which `toAsk` last gave it.
     };
 
     [[nodiscard]] std::size_t firstEndingAfter(Address address) const noexcept;
@@ -107,6 +116,7 @@ private:
     std::vector<Kept> timelines_; ///< All that the entries name, by address.
     std::size_t entriesAfterDropping_ = 0;
     std::uint64_t marks_ = 0;
+    std::uint64_t rounds_ = 0;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -16,9 +16,9 @@ void Commons::claim(Span span, const Timeline* timeline, Claim& claim) noexcept 
 // Small blocks may live long. In the gaps between large ones they would keep those from merging.
 Run Commons::findAmongSmall(const Arena::Search& search) {
     Run found;
-    arena().heap().findIf(search.size, Tuning::holesInThoroughSearch, [&](Block& hole) MILA_REQUIRES(lock) {
+    arena().heap().findIf(search.size, Tuning::holesInThoroughSearch, [&](Block& hole) MILA_UNCHECKED_LOCKS {
         const auto isSmall = [this](const Block* block)
-                                 MILA_REQUIRES(lock) { return block->size < Tuning::smallBytes || block == pocket_; };
+                                 MILA_UNCHECKED_LOCKS { return block->size < Tuning::smallBytes || block == pocket_; };
         if (hole.size >= search.size && hole.size < Tuning::pocketBytes && isSmall(hole.before) &&
             isSmall(hole.after)) {
             const Span run = search.filter->tightestRun(hole, search.size);
@@ -37,12 +37,30 @@ void Commons::publishPolicy() noexcept {
     }
 }
 
-Block* Commons::take(const Arena::Search& search) {
+// All that a stream touches is lost to others until its work ends, so it first reuses what it has touched already.
+Run Commons::findOnOwn(const Arena::Search& search, const Timeline& timeline) {
+    const Span own = busy_.bestOwnSpan(timeline, search.size);
+    Block* hole = own.size != 0 ? arena().heap().findIf(std::max(own.size, search.size), Tuning::holesInThoroughSearch,
+                                                        [own](const Block& free) { return free.contains(own); })
+                                : nullptr;
+    if (hole == nullptr || own.size >= search.size) {
+        return {own, hole};
+    }
+    const Span after = search.filter->firstRun({own.address, hole->end() - own.address});
+    const Span placed{std::min(own.address, after.end() - search.size), search.size};
+    return {placed, hole->contains(placed) && search.filter->allows(placed) ? hole : nullptr};
+}
+
+Block* Commons::take(const Arena::Search& search, const Timeline* timeline) {
     if (search.size >= Tuning::smallBytes || search.effort == Arena::Effort::exhaustive) {
         // Which work has been seen to end differs from step to step, so the best fit would too, and ask for new
         // stitches.
         const Address earlier = policy_.repeatsPlaces() ? places_.find(search.moment + recentSizes_, search.size) : 0;
-        const Arena::Fit fit = earlier != 0 ? arena().findAt(earlier, search) : Arena::Fit();
+        const Arena::Fit fit =
+            earlier != 0 ? arena().findAt(earlier, search)
+            : timeline != nullptr && policy_.overlapsFreely() && search.size > bytes() / Tuning::weightyShare
+                ? Arena::Fit{findOnOwn(search, *timeline)}
+                : Arena::Fit();
         return fit ? arena_->take(fit, search) : arena().take(search);
     }
     if (const Run run = findAmongSmall(search); run.hole != nullptr) {
@@ -93,7 +111,7 @@ void Commons::releasePocket() noexcept {
 void Commons::lend(Block* block, const Timeline* timeline, SharingPolicy::Loan loan) noexcept {
     Claim earlier;
     std::size_t size = 0;
-    forEachPiece(block, [&](const Block* piece) MILA_REQUIRES(lock) {
+    forEachPiece(block, [&](const Block* piece) MILA_UNCHECKED_LOCKS {
         claim(*piece, timeline, earlier);
         size += piece->size;
     });
@@ -118,7 +136,7 @@ bool Commons::takeBack(Block* block, const BusySpans::WorkPair& work) noexcept {
     const Guard guard(lock);
     std::size_t size = 0;
     try {
-        forEachPiece(block, [&](const Block* piece) MILA_REQUIRES(lock) {
+        forEachPiece(block, [&](const Block* piece) MILA_UNCHECKED_LOCKS {
             busy_.mark(*piece, work);
             size += piece->size;
         });
@@ -149,7 +167,7 @@ void Commons::absorb(Arena& from, BusySpans::Work work) {
     const Guard guard(lock);
     Arena& own = arena();
     if (!work.reached()) {
-        from.heap().forEachExtent([&](Span extent) MILA_REQUIRES(lock) { busy_.mark(extent, {work}); });
+        from.heap().forEachExtent([&](Span extent) MILA_UNCHECKED_LOCKS { busy_.mark(extent, {work}); });
     }
     std::size_t used = from.heap().bytes();
     from.heap().visitLargest([&used](const Block& hole) { return used -= hole.size, true; });
@@ -158,41 +176,34 @@ void Commons::absorb(Arena& from, BusySpans::Work work) {
     recount();
 }
 
-std::vector<Fence> Commons::fences(const Timeline* timeline, std::size_t most) {
-    struct Found {
-        BusySpans::Work last;
-        std::uint64_t oldest;
-    };
-    std::vector<Found> found;
-    found.reserve(Tuning::mostPollsInRound);
-    const auto filter = filterFor(timeline);
+void Commons::absorb(Commons& other) {
+    const Guard theirs(other.lock);
     const Guard guard(lock);
-    busy_.dropReached();
-    for (const BusySpans::Entry& entry : busy_.all()) {
-        for (const BusySpans::Work& work : entry.work) {
-            if (filter.passes(work)) {
-                continue;
-            }
-            const auto place = std::ranges::lower_bound(found, work.timeline, {},
-                                                        [](const Found& known) { return known.last.timeline; });
-            if (place == found.end() || place->last.timeline != work.timeline) {
-                found.insert(place, {work, entry.age});
-            } else {
-                *place = {{work.timeline, std::max(work.ticket, place->last.ticket)},
-                          std::min(place->oldest, entry.age)};
-            }
-        }
+    if (!other.arena_) {
+        return;
     }
-    std::ranges::sort(found, {}, &Found::oldest);
-    std::vector<Fence> fences(std::min(most, found.size()));
-    std::ranges::transform(std::span(found).first(fences.size()), fences.begin(),
-                           [](const Found& known) { return known.last.fence(); });
-    return fences;
+    Arena& own = arena();
+    other.dropPocket();
+    for (const BusySpans::Entry& entry : other.busy_.all()) {
+        busy_.mark({entry.start, entry.end - entry.start}, entry.work);
+    }
+    own.absorb(*other.arena_);
+    lentBytes_.add(other.lentBytes());
+    recount();
+    other.arena_.reset();
+}
+
+std::vector<Fence> Commons::fences(const Timeline* timeline, std::size_t most) {
+    const Guard guard(lock);
+    return busy_.toAsk(filterFor(timeline), most);
 }
 
 // Asking them all at once makes the rounds rare. At the limit they cannot be, and each round is kept short.
 bool Commons::pollUntil(const Timeline* timeline, const std::function<bool()>& attempt) {
-    const auto asked = bytes() != lentBytes() ? fences(timeline, Tuning::mostPollsInRound) : std::vector<Fence>();
+    const bool crowded = (Guard(lock), busy_.wantsPolling());
+    const auto asked = freeBytes() != 0
+                           ? fences(crowded ? nullptr : timeline, crowded ? unknownSize : Tuning::mostPollsInRound)
+                           : std::vector<Fence>();
     if (asked.empty()) {
         return false;
     }
@@ -202,7 +213,11 @@ bool Commons::pollUntil(const Timeline* timeline, const std::function<bool()>& a
     std::size_t count = 0;
     while (count < asked.size() && !served) {
         anyBusy = asked[count++].poll() == Timeline::Progress::pending || anyBusy;
-        served = (oneByOne || count == asked.size()) && attempt();
+        if (crowded && count == asked.size()) {
+            const Guard guard(lock);
+            busy_.dropReached();
+        }
+        served = ((oneByOne && !crowded) || count == asked.size()) && attempt();
     }
     withPolicy([&](SharingPolicy& policy) { policy.notePolls(anyBusy); });
     return served;
@@ -223,7 +238,7 @@ std::vector<std::pair<std::uint64_t, std::size_t>> Commons::agesFor(const Timeli
 std::vector<Fence> Commons::fencesOn(Block* block, const Timeline& timeline) {
     std::vector<Fence> found;
     const Guard guard(lock);
-    forEachPiece(block, [&](const Block* piece) MILA_REQUIRES(lock) {
+    forEachPiece(block, [&](const Block* piece) MILA_UNCHECKED_LOCKS {
         for (const auto filter = filterFor(&timeline); const BusySpans::Entry& entry : busy_.within(*piece)) {
             for (const BusySpans::Work& work : entry.work) {
                 if (!filter.passes(work)) {

@@ -39,11 +39,14 @@ public:
     /// Moves a run of a lane's arena here.
     void receive(Arena& from, const Run& run, BusySpans::Work work);
 
-    /// Takes over a lane's whole arena, whose used blocks become loans. If it throws, nothing has changed.
+    /// Takes over a lane's whole arena, whose used blocks become loans. If it throws, nothing has moved.
     void absorb(Arena& from, BusySpans::Work work);
 
+    /// The same for another commons, which must then be destroyed.
+    void absorb(Commons& other);
+
     /// A used block for a loan, or null.
-    Block* take(const Arena::Search& search) MILA_REQUIRES(lock);
+    Block* take(const Arena::Search& search, const Timeline* timeline) MILA_REQUIRES(lock);
 
     /// Memory for a lane to keep: about `wanted` bytes, and at least `search.size`. Its hole is null if there is none.
     Run findPiece(const Arena::Search& search, std::size_t wanted) MILA_REQUIRES(lock);
@@ -54,7 +57,7 @@ public:
     /// Frees what is set aside for small loans.
     void releasePocket() noexcept;
 
-    /// The last fence of each timeline that `timeline` does not follow: at most `most`, oldest first.
+    /// The last fence of each timeline that `timeline` does not follow: at most `most`.
     std::vector<Fence> fences(const Timeline* timeline, std::size_t most);
 
     /// Asks about the memory that the timeline cannot take yet. True once `attempt` succeeds.
@@ -75,7 +78,7 @@ public:
     /// Calls `action(policy)` under the lock, and returns its result.
     template <class Action> auto withPolicy(Action action) {
         const Guard guard(lock);
-        const ScopeExit publish([this]() MILA_REQUIRES(lock) { publishPolicy(); });
+        const ScopeExit publish([this]() MILA_UNCHECKED_LOCKS { publishPolicy(); });
         return action(policy_);
     }
 
@@ -90,12 +93,6 @@ public:
         return std::max(bytes(), lent) - lent;
     }
 
-    /// Whether it has neither memory nor stitches, which may map pages that it has passed on.
-    [[nodiscard]] bool empty() noexcept {
-        const Guard guard(lock);
-        return bytes() == 0 && (!arena_ || arena_->stitches().bytes() == 0);
-    }
-
     void shrinkRecords() noexcept;
     void clear(Stitches& removed) noexcept;
     [[nodiscard]] std::size_t metadataBytes();
@@ -107,6 +104,7 @@ public:
 
 private:
     void publishPolicy() noexcept MILA_REQUIRES(lock);
+    Run findOnOwn(const Arena::Search& search, const Timeline& timeline) MILA_REQUIRES(lock);
     Run findAmongSmall(const Arena::Search& search) MILA_REQUIRES(lock);
     void dropPocket() noexcept MILA_REQUIRES(lock);
 

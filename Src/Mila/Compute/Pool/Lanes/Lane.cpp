@@ -48,7 +48,7 @@ void Lane::releaseEmptySlabs() noexcept {
 }
 
 // A timeline that has ended is of no more interest, unless it is a graph's, whose stream goes on.
-std::uint32_t Lane::noteFormerLane(const std::shared_ptr<Timeline>& timeline) {
+std::uint64_t Lane::noteFormerLane(const std::shared_ptr<Timeline>& timeline) {
     const auto over = [](const Timeline& former) { return former.ended() && former.continues() == nullptr; };
     if (formerLanes_.size() > 2 * formerLanesAfterPruning_) {
         std::erase_if(formerLanes_,
@@ -58,9 +58,29 @@ std::uint32_t Lane::noteFormerLane(const std::shared_ptr<Timeline>& timeline) {
     if (over(*timeline)) {
         return 0;
     }
-    while (++lastFormerLane_ == 0 || !formerLanes_.try_emplace(lastFormerLane_, FormerLane{timeline}).second) {
+    return formerLanes_.emplace(Timeline::uniqueNumber(), FormerLane{timeline}).first->first;
+}
+
+/// Its arena joins the commons, so that all its blocks are loans. If it throws, nothing has moved.
+void Lane::makeLoans(Lane& orphans) {
+    const bool leavesBlocks = live_.size() != 0 || !deferred_.empty() || slabs_.blocks().size() != 0;
+    const std::uint64_t number = leavesBlocks ? orphans.noteFormerLane(timeline_) : 0;
+    if (arena_) {
+        commons_->absorb(*arena_, {timeline_.get(), lastFree_});
     }
-    return lastFormerLane_;
+    std::size_t blocks = 0;
+    borrowedBytes_.set(0);
+    forEachUsedBlock([](Block* block) { block->formerLane = unknownSize; });
+    forEachUsedBlock([&](Block* block) {
+        if (std::exchange(block->formerLane, number) != number) {
+            block->onLoan = true;
+            borrowedBytes_.add(block->requested);
+            ++blocks;
+        }
+    });
+    if (number != 0) {
+        orphans.formerLanes_.at(number).blocks = blocks;
+    }
 }
 
 bool Lane::retire(Lane& orphans) {
@@ -69,28 +89,14 @@ bool Lane::retire(Lane& orphans) {
     if (callers_ != 0 || (releaseEmptySlabs(), parked_ != nullptr)) {
         return false;
     }
-    const bool leavesBlocks = live_.size() != 0 || !deferred_.empty() || slabs_.blocks().size() != 0;
-    const std::uint32_t number = leavesBlocks ? orphans.noteFormerLane(timeline_) : 0;
     if (!otherUsers_.empty()) {
         orphans.otherUsers_.reserve(std::bit_ceil(orphans.otherUsers_.size() + otherUsers_.size()));
     }
-    if (arena_) {
-        commons_->absorb(*arena_, {timeline_.get(), lastFree_});
-    }
+    kind_ == Kind::orphans ? orphans.commons_->absorb(*commons_) : makeLoans(orphans);
 
-    std::size_t blocks = 0;
-    forEachUsedBlock([](Block* block) { block->formerLane = ~std::uint32_t{0}; });
-    forEachUsedBlock([&, &bytes = orphans.borrowedBytes_](Block* block) {
-        if (std::exchange(block->formerLane, number) != number) {
-            block->onLoan = true;
-            bytes.add(block->requested);
-            ++blocks;
-        }
-    });
-    if (number != 0) {
-        orphans.formerLanes_[number].blocks = blocks;
-    }
-    live_.drain([&live = orphans.live_](Block* block) { live.insert(block); });
+    live_.drain([&orphans](Block* block) MILA_UNCHECKED_LOCKS { orphans.live_.insert(block); });
+    orphans.formerLanes_.merge(formerLanes_);
+    orphans.borrowedBytes_.add(borrowedBytes());
     orphans.slabs_.absorb(slabs_);
     orphans.deferred_.absorb(deferred_);
     orphans.otherUsers_.merge(otherUsers_);
@@ -124,9 +130,9 @@ void Lane::clear(Stitches& removed) noexcept {
 void Lane::forEachLive(const std::function<void(void*, std::size_t, const Timeline&)>& visit) {
     const Guard guard(lock);
     live_.forEach([&](const Block& block)
-                      MILA_REQUIRES(lock) { visit(toPointer(block.key), block.requested, timelineOf(block)); });
+                      MILA_UNCHECKED_LOCKS { visit(toPointer(block.key), block.requested, timelineOf(block)); });
     slabs_.forEachLive([&](Address key, std::size_t bytes)
-                           MILA_REQUIRES(lock) { visit(toPointer(key), bytes, *timeline_); });
+                           MILA_UNCHECKED_LOCKS { visit(toPointer(key), bytes, *timeline_); });
 }
 
 void Lane::shrinkRecords() noexcept {

@@ -5,6 +5,7 @@
 #include <Mila/Compute/Pool/Lanes/LaneContext.hpp>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -144,7 +145,9 @@ public:
     /// Gives the lane to a timeline.
     void open(Timeline& timeline, Kind kind, Partition& partition, Commons& commons);
 
-    /// Passes its memory to the commons and its blocks to `orphans`, if it is idle. Then it can be opened anew.
+    /// Passes its memory to the commons and its blocks to `orphans`, if it is idle. Then it can be opened anew. A lane
+    /// of
+    /// orphans passes on its whole commons.
     [[nodiscard]] bool retire(Lane& orphans);
 
     /// Forgets all blocks and memory, and adds its stitches to `removed`.
@@ -253,8 +256,9 @@ private:
     void park(Block* block, Timeline* freeing) noexcept MILA_REQUIRES(lock);
 
     // Lane.cpp
+    void makeLoans(Lane& orphans) MILA_REQUIRES(lock, orphans.lock);
     void releaseEmptySlabs() noexcept MILA_REQUIRES(lock);
-    std::uint32_t noteFormerLane(const std::shared_ptr<Timeline>& timeline) MILA_REQUIRES(lock);
+    std::uint64_t noteFormerLane(const std::shared_ptr<Timeline>& timeline) MILA_REQUIRES(lock);
     template <class Visitor> void forEachUsedBlock(Visitor visit) MILA_REQUIRES(lock);
 
     std::shared_ptr<Timeline> timeline_ MILA_GUARDED_BY(lock); ///< Null while it is retired.
@@ -275,9 +279,8 @@ private:
     std::unordered_map<const Block*, std::vector<std::shared_ptr<Timeline>>> otherUsers_ MILA_GUARDED_BY(lock);
     Block* parked_ MILA_GUARDED_BY(lock) = nullptr; ///< Freed blocks whose waits the host had no memory to note.
 
-    std::unordered_map<std::uint32_t, FormerLane>
-        formerLanes_ MILA_GUARDED_BY(lock); ///< Those that may have work left.
-    std::uint32_t lastFormerLane_ MILA_GUARDED_BY(lock) = 0;
+    std::map<std::uint64_t, FormerLane> formerLanes_ MILA_GUARDED_BY(lock); ///< Those that may have work left.
+
     std::size_t formerLanesAfterPruning_ MILA_GUARDED_BY(lock) = 0;
 
     std::atomic<int> callers_{0};

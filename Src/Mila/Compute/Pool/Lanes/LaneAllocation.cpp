@@ -36,7 +36,7 @@ void* Lane::searchCommons(const Request& request, Arena::Effort effort) {
         }
         const Arena::Search wanted{request.size, commons_->lentBytes(), effort, &filter};
         if (commons_->lends(request.size) || (!arena_ && allocations() < Tuning::loansBeforeHeap)) {
-            if (block = commons_->take(wanted); block == nullptr) {
+            if (block = commons_->take(wanted, follower()); block == nullptr) {
                 return nullptr;
             }
             block = borrow(block, request);
@@ -100,6 +100,10 @@ void* Lane::finish(Block* block, const Request& request) {
         return makeLive(block, request.bytes);
     }
     block->requested = request.size;
+    if (void* slot = takeSlot(request.bytes)) { // Another thread has freed one meanwhile.
+        release(block);
+        return slot;
+    }
     try {
         slabs_.add(block, request.bytes);
     } catch (const std::bad_alloc&) {

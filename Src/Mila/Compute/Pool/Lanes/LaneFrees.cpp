@@ -44,7 +44,8 @@ void Lane::releaseAfterUsers(Block* block, Timeline* freeing, bool afterOwn) noe
     } catch (const std::bad_alloc&) {
         return park(block, freeing);
     }
-    if (std::exchange(block->usedElsewhere, false)) {
+    if (block->usedElsewhere) {
+        block->usedElsewhere = false;
         otherUsers_.erase(block);
     }
     if (--block->fences == 0) {
@@ -66,7 +67,8 @@ bool Lane::returnAtOnce(Block* block, Timeline* freeing) noexcept {
     if (!inOrder_ || own.replays() || (other != nullptr && (other->replays() || other == context_->everything.get()))) {
         return false;
     }
-    const bool shared = std::exchange(block->usedElsewhere, false);
+    const bool shared = block->usedElsewhere;
+    block->usedElsewhere = false;
     if (!endLoan(block, {other, other != nullptr ? other->now() : 0})) {
         block->usedElsewhere = shared;
         return false;
@@ -93,7 +95,7 @@ bool Lane::endLoan(Block* block, BusySpans::Work other) noexcept {
 // After a failure it is called again, and a wait that is noted twice does no harm.
 void Lane::noteWaits(Block* block, Timeline* freeing, bool afterOwn) {
     Timeline& own = timelineOf(*block);
-    const auto await = [&](Timeline& user) MILA_REQUIRES(lock) {
+    const auto await = [&](Timeline& user) MILA_UNCHECKED_LOCKS {
         if (&user != &own || !inOrder_) {
             deferred_.await(block, user, user.now());
         }
@@ -177,8 +179,8 @@ bool Lane::recordUse(Address key, Timeline& user, std::optional<Fence>& earlierW
 
 void Lane::collect() {
     std::vector<Fence> fences;
-    const auto drain = [this]() MILA_REQUIRES(lock) {
-        deferred_.drain(follower(), [this](Block* block) MILA_REQUIRES(lock) { release(block); });
+    const auto drain = [this]() MILA_UNCHECKED_LOCKS {
+        deferred_.drain(follower(), [this](Block* block) MILA_UNCHECKED_LOCKS { release(block); });
     };
     {
         const Guard guard(lock);

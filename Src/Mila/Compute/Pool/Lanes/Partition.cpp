@@ -71,10 +71,42 @@ std::size_t Partition::recall(const Lane& asker, std::size_t least) {
     return given;
 }
 
+bool Partition::collectOrphans() {
+    const std::size_t before = orphans_->borrowedBytes();
+    if (orphans_->spareBytes() != 0) {
+        orphans_->collect();
+    }
+    return orphans_->borrowedBytes() < before;
+}
+
+// Each has holes too small to be asked for, but there may be hundreds.
+bool Partition::recallFromIdle(const Lane& asker) {
+    std::vector<Lane*> idle;
+    std::size_t spare = 0;
+    forEachLane([&](Lane& lane) {
+        if (const std::size_t own = lane.spareBytes();
+            &lane != &asker && own < Tuning::mostIdleSpareBytes &&
+            own > Tuning::idleSpareOverLive * lane.account().liveBytes.get()) {
+            idle.push_back(&lane);
+            spare += own;
+        }
+    });
+    if (spare < Tuning::mostIdleSpareBytes) {
+        return false;
+    }
+    for (Lane* lane : idle) {
+        lane->collect();
+        lane->giveUpAll(Tuning::leastPieceBytes);
+    }
+    return true;
+}
+
 bool Partition::recallFor(Lane& asker, std::size_t size) {
-    const bool retired = retireClosed();
+    bool came = retireClosed();
+    came = collectOrphans() || came;
+    came = recallFromIdle(asker) || came;
     if (std::max(size, asker.bytes()) < Tuning::leastRecalledBytes) {
-        return retired;
+        return came;
     }
     const std::size_t least =
         commons_.withPolicy([this](const SharingPolicy& policy) { return policy.leastRecalled(commons_.bytes()); });
@@ -83,7 +115,7 @@ bool Partition::recallFor(Lane& asker, std::size_t size) {
         commons_.withPolicy([](SharingPolicy& policy) { policy.noteRecall(); });
     }
     return (commons_.lends(size) && asker.spareBytes() >= least && asker.giveUp(least, unknownSize) != 0) || lent ||
-           retired;
+           came;
 }
 
 bool Partition::recallAtLimit(Lane& asker) {
@@ -99,14 +131,9 @@ bool Partition::recallAtLimit(Lane& asker) {
     return true;
 }
 
-bool Partition::inUse() {
+bool Partition::dissolveInto(Partition& heir) {
     const Mutex::Guard guard(mutex_);
-    return members_.size() > 1;
-}
-
-bool Partition::dissolve(Partition& heir) {
-    const Mutex::Guard guard(mutex_);
-    if (members_.size() > 1 || !commons_.empty() || !orphans_->retire(*heir.orphans_)) {
+    if (retireClosedLocked(); members_.size() > 1 || !orphans_->retire(*heir.orphans_)) {
         return false;
     }
     members_.clear();

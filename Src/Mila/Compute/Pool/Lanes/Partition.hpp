@@ -44,12 +44,9 @@ public:
     /// For calls that ask timelines, and so must hold no lock. Any of these may retire meanwhile.
     [[nodiscard]] std::vector<Lane*> lanes();
 
-    /// Whether it has a lane that can allocate.
-    [[nodiscard]] bool inUse();
-
-    /// If it has no lane in use and no memory, passes its figures to `heir` and returns true. It must then be
+    /// If all its lanes have retired, passes its memory and blocks to `heir` and returns true. It must then be
     /// destroyed.
-    [[nodiscard]] bool dissolve(Partition& heir);
+    [[nodiscard]] bool dissolveInto(Partition& heir);
 
     void validate();
 
@@ -66,6 +63,8 @@ private:
 
     Lane& add(Timeline& timeline, Lane::Kind kind) MILA_REQUIRES(mutex_);
     bool retireClosedLocked() MILA_REQUIRES(mutex_);
+    bool collectOrphans();
+    bool recallFromIdle(const Lane& asker);
     std::size_t recall(const Lane& asker, std::size_t least);
 
     LaneStore* store_;

@@ -37,11 +37,12 @@ std::vector<std::shared_ptr<Partition>> Partitions::all() {
     return partitions;
 }
 
-// One that another thread has from `all` stays, since that thread may be about to give it pages.
-void Partitions::dropEmpty() {
+// One that another thread has from `all` stays for now.
+bool Partitions::mergeClosed() {
     const Mutex::Guard guard(mutex_);
-    std::erase_if(
-        others_, [this](const auto& entry) { return entry.second.use_count() == 1 && entry.second->dissolve(*main_); });
+    return std::erase_if(others_, [this](const auto& entry) {
+               return entry.second.use_count() == 1 && entry.second->dissolveInto(*main_);
+           }) != 0;
 }
 
 void Partitions::lockAll() noexcept MILA_UNCHECKED_LOCKS {

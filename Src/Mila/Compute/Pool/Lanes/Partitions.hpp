@@ -32,12 +32,10 @@ public:
                 return *guess;
             }
         }
+        const Mutex::Guard guard(mutex_);
         Lane* home = main_->findLane(attempt);
-        if (home == nullptr) {
-            const Mutex::Guard guard(mutex_);
-            for (auto other = others_.begin(); home == nullptr && other != others_.end(); ++other) {
-                home = other->second->findLane(attempt);
-            }
+        for (auto other = others_.begin(); home == nullptr && other != others_.end(); ++other) {
+            home = other->second->findLane(attempt);
         }
         near.store(home, std::memory_order_release);
         context_->homes.ofLoan(key).store(nullptr, std::memory_order_relaxed);
@@ -62,8 +60,8 @@ public:
 
     [[nodiscard]] Partition& main() const noexcept { return *main_; }
 
-    /// Destroys the partitions that have no lane in use and no memory.
-    void dropEmpty();
+    /// Merges the partitions whose timelines have all closed into the main one. True if there were any.
+    bool mergeClosed();
 
     [[nodiscard]] std::size_t metadataBytes();
 

@@ -50,16 +50,16 @@ public:
         return std::max(size, std::clamp(std::bit_floor(laneBytes), Tuning::leastPieceBytes, most));
     }
 
-    /// Whether to stitch rather than grow. Lanes that overlap freely never repeat a layout, and so might never stop
-    /// stitching.
-    [[nodiscard]] bool prefersStitching(std::size_t held, std::size_t peakLive) const noexcept {
-        return !shares() || (!atLimit() && (!overlapsFreely() || stitchBudget_ >= stitchCost(held, peakLive)));
+    /// Whether to stitch rather than grow, for a block of `size`. Lanes that overlap may never repeat a layout, and so
+    /// never
+    /// stop stitching. So they have a budget, unless their order keeps the pool tight.
+    [[nodiscard]] bool prefersStitching(std::size_t size, std::size_t held, std::size_t peakLive) const noexcept {
+        return !shares() ||
+               (!atLimit() && (!paysForStitches(held, peakLive) || stitchBudget_ >= stitchCost(size, held)));
     }
 
     /// Whether loans go where they went at the same moment before.
-    [[nodiscard]] bool repeatsPlaces() const noexcept {
-        return orderedFor_ != 0 || (overlap_ == 0 && stitchedAtSamePeak_);
-    }
+    [[nodiscard]] bool repeatsPlaces() const noexcept { return orderedFor_ != 0 || stitchedWhileTight_; }
 
     /// Whether lanes have lately been at work at the same time, in no order that the pool knows.
     [[nodiscard]] bool overlapsFreely() const noexcept { return overlap_ != 0 && orderedFor_ == 0; }
@@ -69,11 +69,15 @@ public:
     /// Whether a stitch comes before a wait on the device. It does until stitching proves to have no end.
     [[nodiscard]] bool mayStitchAtLimit() const noexcept { return stitchesAtLimit_ < Tuning::stitchesBeforeWaiting; }
 
-    void noteStitch(std::size_t held, std::size_t peakLive) noexcept {
+    void noteStitch(std::size_t size, std::size_t held, std::size_t peakLive) noexcept {
         stitchedAtSamePeak_ = stitchedAtSamePeak_ || std::exchange(peakAtStitch_, peakLive) == peakLive;
+        stitchedBytes_ += shares() ? size : 0;
+        stitchedWhileTight_ = stitchedAtSamePeak_ && !paysForStitches(held, peakLive);
         stitchesAtLimit_ = atLimit() ? stitchesAtLimit_ + 1 : 0;
 
-        stitchBudget_ = std::max<std::int64_t>(stitchBudget_ - stitchCost(held, peakLive), 0);
+        if (const std::int64_t cost = stitchCost(size, held); paysForStitches(held, peakLive)) {
+            stitchBudget_ = std::max<std::int64_t>(std::min(stitchBudget_, Tuning::mostSavedStitches * cost) - cost, 0);
+        }
     }
 
     void noteAllocations(std::size_t count) noexcept {
@@ -122,14 +126,22 @@ public:
     }
 
 private:
-    static std::int64_t stitchCost(std::size_t held, std::size_t peakLive) noexcept {
-        return held < peakLive / 100 * Tuning::loosePercent ? Tuning::stitchCost : Tuning::looseStitchCost;
+    [[nodiscard]] bool paysForStitches(std::size_t held, std::size_t peakLive) const noexcept {
+        const bool loose = held > peakLive + peakLive / Tuning::looseShare;
+        return overlap_ != 0 &&
+               (loose || (orderedFor_ == 0 && stitchedBytes_ > Tuning::freeStitchesPerLiveByte * peakLive));
+    }
+
+    static std::int64_t stitchCost(std::size_t size, std::size_t held) noexcept {
+        return size > held / Tuning::weightyShare ? Tuning::cheapestStitch : Tuning::dearestStitch;
     }
 
     std::size_t keptSize_ = unknownSize;
     std::int64_t loanBudget_ = Tuning::loanBudget;
     std::int64_t stitchBudget_ = Tuning::stitchBudget;
+    std::size_t stitchedBytes_ = 0;
     std::size_t stitchesAtLimit_ = 0;
+    bool stitchedWhileTight_ = false;
     std::size_t peakAtStitch_ = 0;
     bool stitchedAtSamePeak_ = false; ///< So it is not only the growth of the workload that asks for stitches.
 

@@ -74,18 +74,17 @@ bool Growth::movePages(Space& from, const SpanFilter& filter, Space& to, std::si
             runs.push_back({pages, run.hole});
         }
     }
-    if (size != unknownSize) { // The first pages of the smallest run that is enough, or else the largest runs.
-        std::ranges::sort(runs, std::greater(), &Run::size);
-        const auto tooSmall = std::ranges::partition_point(runs, [size](const Run& run) { return run.size >= size; });
-        runs.erase(runs.begin(), tooSmall != runs.begin() ? tooSmall - 1 : tooSmall);
-        std::size_t missing = size;
-        for (Run& run : runs) {
-            run.size = missing != 0 ? pages_.boundaryFrom(run.address + std::min(missing, run.size)) - run.address : 0;
-            run.size = run.size <= 2 * roundUp(size, granularity) ? run.size : 0; // A large page would be wasted.
-            missing -= std::min(missing, run.size);
-        }
-        std::erase_if(runs, [](const Run& run) { return run.size == 0; });
+    // The first pages of the smallest run that is enough, or else the largest runs.
+    std::ranges::sort(runs, std::greater(), &Run::size);
+    const auto tooSmall = std::ranges::partition_point(runs, [size](const Run& run) { return run.size >= size; });
+    runs.erase(runs.begin(), tooSmall != runs.begin() ? tooSmall - 1 : tooSmall);
+    std::size_t missing = size;
+    for (Run& run : runs) {
+        run.size = missing != 0 ? pages_.boundaryFrom(run.address + std::min(missing, run.size)) - run.address : 0;
+        run.size = run.size <= 2 * roundUp(size, granularity) ? run.size : 0; // A large page would be wasted.
+        missing -= std::min(missing, run.size);
     }
+    std::erase_if(runs, [](const Run& run) { return run.size == 0; });
     std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the runs before.
     for (const Run& run : runs) {
         from.arena().hand(run, to.arena());
@@ -103,7 +102,7 @@ void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) 
         return;
     }
     std::vector<Span> removed;
-    const ScopeExit release([&]() MILA_REQUIRES(mutex_) {
+    const ScopeExit release([&]() MILA_UNCHECKED_LOCKS {
         for (const Span pages : removed) {
             pages_.release(pages);
         }

@@ -48,7 +48,7 @@ public:
     }
     virtual bool extend(Space& /*space*/, Block* /*block*/, std::size_t /*bytes*/) { return false; }
 
-    /// Moves whole free pages between spaces, for a block of `size`, or all of them for `unknownSize`.
+    /// Moves whole free pages between spaces, for a block of `size`.
     bool movePages(Space& from, const SpanFilter& filter, Space& to, std::size_t size);
 
     /// Returns the space's whole free pages to the source. With `discard`, the source learns of the rest too.

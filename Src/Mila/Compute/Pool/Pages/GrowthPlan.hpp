@@ -28,6 +28,10 @@ struct GrowthPlan {
         } else {
             plan.used = stitch.pieces(pages, std::min(size, stitch.bytes()));
             plan.missing = size - std::min(size, stitch.bytes());
+            if (plan.missing != 0 && plan.tail.size != 0) { // Once it has grown, any part of the tail may be wanted.
+                std::erase_if(plan.used, [&plan](Span part) { return plan.tail.contains(part); });
+                plan.used.push_back(plan.tail);
+            }
         }
         return plan;
     }

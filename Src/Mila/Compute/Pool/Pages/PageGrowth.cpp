@@ -70,6 +70,7 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
         if (!runs.empty() && runs.back().size >= size) { // The search had given up before it.
             return space.arena().take({runs.back()}, search);
         }
+
         plan = GrowthPlan::of(pages_, runs, {{range ? range->top : 0, 0}, range.get()}, size,
                               !stitching     ? unknownSize
                               : need.tight() ? 0
@@ -89,8 +90,8 @@ Block* PageGrowth::carryOut(GrowthPlan plan, Reservation& reservation, Space& sp
     std::weak_ptr<Range> target = (Space::Guard(space.lock), space.growsInto_);
     Extent grown;
     Stitches made;
-    ScopeExit rollback([&]() MILA_REQUIRES(mutex_) {
-        std::ranges::for_each(made, [this](const Stitch& stitch) MILA_REQUIRES(mutex_) { pages_.unstitch(stitch); });
+    ScopeExit rollback([&]() MILA_UNCHECKED_LOCKS {
+        std::ranges::for_each(made, [this](const Stitch& stitch) MILA_UNCHECKED_LOCKS { pages_.unstitch(stitch); });
         pages_.release(grown);
     });
     if (plan.missing != 0) {

@@ -40,8 +40,9 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
     const std::size_t largest = std::max(stepFor(held() + growth, Tuning::pageShareOfPool, Tuning::usualPageBytes),
                                          blockBytes / Tuning::pageShareOfBlock) +
                                 1;
-    if (largest > Tuning::largestPageBytes) {
-        return roundUp(Tuning::largestPageBytes, source_->shape().granularity);
+    if (const std::size_t cap = std::max(Tuning::largestPageBytes, (held() + growth) / Tuning::mostLargestPages);
+        largest > cap) {
+        return roundUp(cap, source_->shape().granularity);
     }
     const std::size_t pages = (growth + largest - 1) / largest;
     return roundUp((growth + pages - 1) / pages, source_->shape().granularity);
@@ -70,7 +71,7 @@ std::shared_ptr<Range> PageTable::reserve(std::size_t bytes, bool isMemory) {
         const Span span{source_->reserve(bytes), bytes};
         ++ranges_;
         hold(isMemory ? bytes : 0);
-        *range = {span, span.address, 0, isMemory};
+        *range = {span, {++rangesMade_}, span.address, 0, isMemory};
         if (!forbidden_(span)) {
             return range;
         }

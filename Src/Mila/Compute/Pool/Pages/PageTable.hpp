@@ -15,7 +15,7 @@ inline std::size_t stepFor(std::size_t held, std::size_t share, std::size_t usua
 }
 
 /// One reservation of the source. Pages have been mapped from its start up to `top`.
-struct Range : Span {
+struct Range : Span, Origin {
     Address top = 0;
     std::size_t pages = 0;
     bool isMemory = false; ///< A segment: the reservation itself is the memory, and is one page.
@@ -94,6 +94,7 @@ private:
     std::function<bool(Span)> forbidden_;
     std::map<Address, Page> pages_;
     std::vector<Range> emptyRanges_; ///< It has room for all ranges, so that releasing cannot fail.
+    std::uint64_t rangesMade_ = 0;
     std::atomic<std::size_t> ranges_{0};
     std::atomic<std::size_t> held_{0};
     std::atomic<std::size_t> peakHeld_{0};
