@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Pool/Lanes/Commons.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -177,8 +178,7 @@ void Commons::absorb(Arena& from, BusySpans::Work work) {
 }
 
 void Commons::absorb(Commons& other) {
-    const Guard theirs(other.lock);
-    const Guard guard(lock);
+    const PairGuard guard(lock, other.lock);
     if (!other.arena_) {
         return;
     }

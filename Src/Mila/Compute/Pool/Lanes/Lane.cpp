@@ -1,4 +1,5 @@
 // A lane's life: opening, retiring, and checking itself.
+#include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Pool/Lanes/Lane.hpp>
 
 #include <unordered_set>
@@ -84,8 +85,7 @@ void Lane::makeLoans(Lane& orphans) {
 }
 
 bool Lane::retire(Lane& orphans) {
-    const Guard guard(lock);
-    const Guard theirs(orphans.lock);
+    const PairGuard guard(lock, orphans.lock);
     if (callers_ != 0 || (releaseEmptySlabs(), parked_ != nullptr)) {
         return false;
     }

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pages/PageGrowth.hpp>
 #include <Mila/Compute/Pool/Pages/SegmentGrowth.hpp>
@@ -66,8 +67,7 @@ Block* Growth::addInUse(Space& space, Extent extent) {
 bool Growth::movePages(Space& from, const SpanFilter& filter, Space& to, std::size_t size) {
     const std::size_t granularity = source_->shape().granularity;
     const Mutex::Guard growing(mutex_);
-    const Space::Guard giving(from.lock); // Only the holder of the mutex takes two such locks.
-    const Space::Guard taking(to.lock);
+    const PairGuard guard(from.lock, to.lock);
     std::vector<Run> runs;
     for (const Run& run : from.arena().largestRuns(granularity, size, filter)) {
         for (const Span pages : pages_.wholePages(run, false)) {
