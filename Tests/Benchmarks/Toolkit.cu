@@ -9,9 +9,13 @@ namespace {
 
 /// Set to keep its memory, as PyTorch and RMM set it.
 struct MallocAsync : RawStreams {
-    explicit MallocAsync(std::size_t count) : RawStreams(count) {
+    explicit MallocAsync(std::size_t count, bool ownPool = false) : RawStreams(count) {
         std::uint64_t keepAll = UINT64_MAX;
-        require(cudaDeviceGetDefaultMemPool(&pool, 0));
+        cudaMemPoolProps props{};
+        props.allocType = cudaMemAllocationTypePinned;
+        props.location = {cudaMemLocationTypeDevice, 0};
+        require(ownPool ? cudaMemPoolCreate(&pool, &props) : cudaDeviceGetDefaultMemPool(&pool, 0));
+        require(cudaDeviceSetMemPool(0, pool));
         require(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keepAll));
     }
 
@@ -46,6 +50,10 @@ struct MallocAsync : RawStreams {
     cudaMemPool_t pool = nullptr;
 };
 
+struct OwnPool : MallocAsync {
+    explicit OwnPool(std::size_t count) : MallocAsync(count, true) {}
+};
+
 /// With bins that double, and no limit on what it caches.
 struct Cub : RawStreams {
     using RawStreams::RawStreams;
@@ -65,6 +73,7 @@ struct Cub : RawStreams {
 int main(int argc, char** argv) {
     const SingleRun single(argc, argv);
     single.offer<MallocAsync>("cudaMallocAsync");
+    single.offer<OwnPool>("CUDA pool");
     single.offer<Cub>("CUB");
     single.refuseUnserved();
 

@@ -122,16 +122,19 @@ template <class Allocator> void benchTrace(std::string_view name, std::string_vi
     const double before = freeBytes();
     std::vector<void*> pointers(trace.blocks());
     std::vector<double> passes;
+    std::vector<double> held;
     while (passes.size() < 5 || std::accumulate(passes.begin() + 2, passes.end(), 0.0) < 4e7) {
         passes.push_back(Mila::Tool::play(trace.events, pointers, allocator));
+        held.push_back(before - freeBytes());
     }
     report("trace", traceName, "streams", static_cast<double>(trace.streams.size()));
     report("trace", traceName, "peak live, GiB", peakLive(trace) / gibi);
     report("first pass, ms", traceName, name, passes[0] / 1e6);
     report("warm pair, ns", traceName, name,
            median({passes.begin() + 2, passes.end()}) / static_cast<double>(trace.blocks()));
-    if (const double held = before - freeBytes(); held > 0) { // Else it took its memory beforehand.
-        report("waste, %", traceName, name, (held / peakLive(trace) - 1) * 100);
+    if (held.back() > 0) { // Else it took its memory beforehand.
+        report("waste in one pass, %", traceName, name, (held.front() / peakLive(trace) - 1) * 100);
+        report("waste, %", traceName, name, (held.back() / peakLive(trace) - 1) * 100);
     }
 }
 

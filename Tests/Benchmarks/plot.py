@@ -15,7 +15,7 @@ def main() -> None:
     tables = json.loads(arguments.figures.read_text())
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
-    names = ("Mila", "RMM pool", "PyTorch", "PyTorch expandable", "CUB", "cudaMallocAsync")
+    names = ("Mila", "RMM pool", "PyTorch", "PyTorch expandable", "PyTorch async", "cudaMallocAsync")
     for name, marker in zip(names, "osD^vP", strict=True):
         waste, time = ([row[name] for row in tables[table].values()] for table in ("waste, %", "warm pair, ns"))
         axes.scatter(waste, time, label=name.replace("Mila", "MilaCompute"), marker=marker)

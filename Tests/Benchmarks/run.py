@@ -30,7 +30,7 @@ BUSY = {
     "RMM pool": "bench-rmm",
     **dict.fromkeys(TORCH_MODES, "bench-torch"),
 }
-PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit"}
+PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit", "CUDA pool": "bench-toolkit"}
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 PREDICTED_LOADS = ("random_4", "pipeline")
 PREDICTED_JOBS = ("fsdp2", "serving")

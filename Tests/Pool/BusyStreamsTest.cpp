@@ -102,6 +102,23 @@ TEST_P(BusyStreams, AtTheLimitStreamsWaitAndTheHostDoesNot) {
 
 INSTANTIATE_TEST_SUITE_P(Counts, BusyStreams, testing::Values(2, 5, 16));
 
+TEST(IdleStreams, GetTheLayoutOfADryRun) {
+    VirtualDevice device(4);
+    Mila::Tool::DryRun dry(4);
+    std::mt19937_64 random(1);
+    std::vector<std::tuple<void*, void*, std::size_t>> live(60);
+    for (std::size_t pair = 0; pair < 3000; ++pair) {
+        auto& [real, dryBlock, stream] = live[random() % live.size()];
+        device.free(real, stream);
+        dry.deallocate(dryBlock, unknownSize, stream);
+        const std::size_t bytes = mebi + random() % (200 * mebi);
+        stream = pair / 20 % 4;
+        real = device.allocate(bytes, stream);
+        dryBlock = dry.allocate(bytes, stream);
+    }
+    EXPECT_EQ(device.pool.heldBytes(), dry.pool().heldBytes());
+}
+
 TEST(Order, ReachesThroughAStreamThatNeverAllocates) {
     VirtualDevice device(3);
     step(device, 0, 1000);

@@ -20,10 +20,9 @@ template <class R> Pool::Settings poolSettings(std::string name) {
     const bool hostMayWrite = Traits::host_accessible && Traits::requires_host_synchronization;
     const std::size_t alignment =
         std::max<std::size_t>(Traits::preferred_alignment, Traits::is_cuda_resource ? Detail::cudaAlignment : 1);
-    return {.name = std::move(name),
-            .alignment = alignment,
-            .reuse = hostMayWrite ? Reuse::afterCompletion : Reuse::inOrder,
-            .hostOnly = Traits::is_cpu_resource};
+    Pool::Settings settings{std::move(name), alignment, hostMayWrite ? Reuse::afterCompletion : Reuse::inOrder};
+    settings.hostOnly = Traits::is_cpu_resource;
+    return settings;
 }
 
 /// A cheap handle on a pool. Copies share it, and blocks outlive the handle that made them.

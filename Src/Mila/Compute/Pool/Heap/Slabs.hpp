@@ -40,7 +40,8 @@ public:
         Slab& slab = withRoom.front();
         const auto index = static_cast<std::size_t>(std::countr_zero(slab.freeSlots)) % slab.unusedBytes.size();
         slab.unusedBytes[index] = static_cast<std::uint8_t>(slab.slotBytes - bytes);
-        if ((slab.freeSlots &= slab.freeSlots - 1) == 0) {
+        slab.freeSlots &= slab.freeSlots - 1;
+        if (slab.freeSlots == 0) {
             full_.splice(full_.begin(), withRoom, slab.self);
         }
         return slab.block->address + index * slab.slotBytes;

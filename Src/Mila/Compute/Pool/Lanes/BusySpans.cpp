@@ -103,6 +103,8 @@ void BusySpans::mark(Span span, const WorkPair& work) {
         }
     }
     const auto next = entries_.begin() + static_cast<std::ptrdiff_t>(cutOut(span, firstEndingAfter(span.address)));
+    markedBySeveral_ = hasNewsFor(work[0].timeline) || !work[1].reached();
+    markedBy_ = work[0].timeline;
     const bool joinsBefore = next != entries_.begin() && next[-1].end == span.address && next[-1].work == work;
     const bool joinsAfter = next != entries_.end() && next->start == span.end() && next->work == work;
     const Entry marked{joinsBefore ? next[-1].start : span.address, joinsAfter ? next->end : span.end(), work,
@@ -159,6 +161,8 @@ std::vector<Fence> BusySpans::toAsk(const Filter& filter, std::size_t most) {
                       [all](const Found& known) { return std::pair(all ? 0 : known.kept->lastAsked, known.oldest); });
     std::vector<Fence> fences(std::min(most, found.size()));
     ++rounds_;
+    markedBy_ = filter.timeline();
+    markedBySeveral_ = false;
     for (std::size_t index = 0; index < fences.size(); ++index) {
         found[index].kept->lastAsked = rounds_;
         fences[index] = {found[index].kept->timeline, found[index].last};

@@ -56,6 +56,8 @@ public:
             return entry.age <= awaitedAge_ || (passes(entry.work[0]) && passes(entry.work[1]));
         }
 
+        [[nodiscard]] const Timeline* timeline() const noexcept { return timeline_; }
+
     private:
         [[nodiscard]] Span fittingRun(Span span, std::size_t size, bool tightest) const noexcept;
 
@@ -97,6 +99,11 @@ public:
         return entries_.size() > 2 * entriesAfterDropping_ + Tuning::busySpansWithoutPolling;
     }
 
+    /// Whether another timeline's work has been marked since this one last called `toAsk`.
+    [[nodiscard]] bool hasNewsFor(const Timeline* timeline) const noexcept {
+        return markedBySeveral_ || (markedBy_ != nullptr && markedBy_ != timeline);
+    }
+
     void shrink() noexcept;
     void validate() const;
 
@@ -117,6 +124,8 @@ private:
     std::size_t entriesAfterDropping_ = 0;
     std::uint64_t marks_ = 0;
     std::uint64_t rounds_ = 0;
+    const Timeline* markedBy_ = nullptr;
+    bool markedBySeveral_ = false;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

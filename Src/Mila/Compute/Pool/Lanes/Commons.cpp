@@ -205,7 +205,7 @@ bool Commons::pollUntil(const Timeline* timeline, const std::function<bool()>& a
                            ? fences(crowded ? nullptr : timeline, crowded ? unknownSize : Tuning::mostPollsInRound)
                            : std::vector<Fence>();
     if (asked.empty()) {
-        return false;
+        return freeBytes() != 0 && attempt();
     }
     const bool oneByOne = withPolicy([](const SharingPolicy& policy) { return policy.atLimit(); });
     bool anyBusy = false;

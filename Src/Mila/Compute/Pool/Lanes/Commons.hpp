@@ -51,8 +51,12 @@ public:
     /// Memory for a lane to keep: about `wanted` bytes, and at least `search.size`. Its hole is null if there is none.
     Run findPiece(const Arena::Search& search, std::size_t wanted) MILA_REQUIRES(lock);
 
-    /// Whether so much is noted as busy that searches would slow down.
-    [[nodiscard]] bool wantsPolling() const noexcept MILA_REQUIRES(lock) { return busy_.wantsPolling(); }
+    /// Whether to ask before searching: so much is noted as busy that searches would slow down, or the other streams
+    /// are
+    /// probably idle. Then the layout is that of one stream, and does not depend on when they were last asked.
+    [[nodiscard]] bool wantsPolling(const Timeline* timeline) const noexcept MILA_REQUIRES(lock) {
+        return busy_.wantsPolling() || (policy_.takeIdleTurns() && busy_.hasNewsFor(timeline));
+    }
 
     /// Frees what is set aside for small loans.
     void releasePocket() noexcept;

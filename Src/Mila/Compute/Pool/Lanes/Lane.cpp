@@ -2,7 +2,7 @@
 #include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Pool/Lanes/Lane.hpp>
 
-#include <unordered_set>
+#include <set>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -155,7 +155,7 @@ std::size_t Lane::metadataBytes() noexcept {
 
 std::size_t Lane::validate() {
     const Guard guard(lock);
-    std::unordered_set<Block*> used;
+    std::set<Block*> used;
     forEachUsedBlock([&](Block* block) { used.insert(block); });
     for (Block* block = parked_; block != nullptr; block = block->next) {
         used.insert(block);

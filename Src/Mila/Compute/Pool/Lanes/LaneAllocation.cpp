@@ -31,7 +31,7 @@ void* Lane::searchCommons(const Request& request, Arena::Effort effort) {
     Block* block = nullptr;
     {
         const Guard guard(commons_->lock);
-        if (effort == Arena::Effort::quick && commons_->wantsPolling()) {
+        if (effort == Arena::Effort::quick && commons_->wantsPolling(follower())) {
             return nullptr;
         }
         const Arena::Search wanted{request.size, commons_->lentBytes(), effort, &filter};

@@ -64,6 +64,7 @@ public:
     /// Whether lanes have lately been at work at the same time, in no order that the pool knows.
     [[nodiscard]] bool overlapsFreely() const noexcept { return overlap_ != 0 && orderedFor_ == 0; }
 
+    [[nodiscard]] bool takeIdleTurns() const noexcept { return overlap_ == 0 && orderedFor_ == 0; }
     [[nodiscard]] bool atLimit() const noexcept { return atLimitFor_ != 0; }
 
     /// Whether a stitch comes before a wait on the device. It does until stitching proves to have no end.
