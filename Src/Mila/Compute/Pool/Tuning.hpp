@@ -98,6 +98,7 @@ inline constexpr std::size_t leastTrimmedBytes = 8 * kibibyte;
 /// A loan takes three to five times as long as a lane's own block. Where lanes overlap and more than one allocation in
 /// `loanCost` is a loan, they keep memory for blocks twice as large.
 inline constexpr std::int64_t loanCost = 8;
+inline constexpr std::int64_t contendedLoanCost = 256; ///< Threads that meet at the commons take 4 to 14 us for a pair.
 inline constexpr std::int64_t loanBudget = 1000;
 
 /// That stops at this share of a lane's part of the live peak, within these bounds. With 16 busy streams and a peak of
@@ -117,8 +118,9 @@ inline constexpr std::size_t mostPollsInRound = 16;
 /// Lanes count as overlapping until so many rounds in a row have found all of them idle.
 inline constexpr int idleRoundsToForget = 8;
 
-/// Threads count as overlapping if this share of loans comes back while another thread is borrowing.
+/// Threads count as overlapping if this share of so many loans comes back while another thread is borrowing.
 inline constexpr std::size_t interleavedShare = 16;
+inline constexpr std::size_t loansToJudgeThreads = 100;
 
 /// After a loan has followed another timeline, lanes count as ordered for so many allocations: three steps of FSDP2.
 inline constexpr std::int64_t allocationsInOrder = 4096;

@@ -37,14 +37,14 @@ public:
     /// The smallest hole that is worth taking from a lane, when the commons holds so much. Taking the small ones that
     /// lanes keep would change the layout each time, so that it never repeated.
     [[nodiscard]] std::size_t leastRecalled(std::size_t held) const noexcept {
-        const std::size_t ofUseToItsLane = overlap_ != 0 ? Tuning::keptBlocksInRecalledHole * keptSize_ : 0;
+        const std::size_t ofUseToItsLane = overlap() ? Tuning::keptBlocksInRecalledHole * keptSize_ : 0;
         return std::max(Tuning::leastRecalledBytes,
                         shares() ? std::max(ofUseToItsLane, held / Tuning::recalledShare) : 0);
     }
 
     /// How much a lane with `laneBytes` takes from the commons, to keep, for a block of `size`.
     [[nodiscard]] std::size_t pieceFor(std::size_t size, std::size_t laneBytes) const noexcept {
-        const std::size_t most = shares() && overlap_ != 0
+        const std::size_t most = shares() && overlap()
                                      ? std::max(Tuning::pocketBytes, Tuning::keptBlocksInPiece * keptSize_)
                                      : Tuning::pocketBytes;
         return std::max(size, std::clamp(std::bit_floor(laneBytes), Tuning::leastPieceBytes, most));
@@ -62,9 +62,9 @@ public:
     [[nodiscard]] bool repeatsPlaces() const noexcept { return orderedFor_ != 0 || stitchedWhileTight_; }
 
     /// Whether lanes have lately been at work at the same time, in no order that the pool knows.
-    [[nodiscard]] bool overlapsFreely() const noexcept { return overlap_ != 0 && orderedFor_ == 0; }
+    [[nodiscard]] bool overlapsFreely() const noexcept { return overlap() && orderedFor_ == 0; }
 
-    [[nodiscard]] bool takeIdleTurns() const noexcept { return overlap_ == 0 && orderedFor_ == 0; }
+    [[nodiscard]] bool takeIdleTurns() const noexcept { return !overlap() && orderedFor_ == 0; }
     [[nodiscard]] bool atLimit() const noexcept { return atLimitFor_ != 0; }
 
     /// Whether a stitch comes before a wait on the device. It does until stitching proves to have no end.
@@ -98,13 +98,16 @@ public:
 
         if (loansInRow_ >= Tuning::loansOfLoneLane && !atLimit()) {
             keptSize_ = unknownSize;
-        } else if (loanBudget_ -= Tuning::loanCost; loanBudget_ <= 0) {
-            overlap_ = interleaved_ * Tuning::interleavedShare > loans_ ? Tuning::idleRoundsToForget : overlap_;
+        } else if (loanBudget_ -= threadsOverlap_ ? Tuning::contendedLoanCost : Tuning::loanCost; loanBudget_ <= 0) {
+            threadsOverlap_ = interleaved_ * Tuning::interleavedShare > loans_ ||
+                              (threadsOverlap_ && loans_ < Tuning::loansToJudgeThreads);
             const std::size_t most = std::clamp(loan.peakForEachLane / Tuning::keptShareOfLane,
                                                 Tuning::keptSizeAlwaysAllowed, Tuning::mostKeptSize);
             keptSize_ = overlapsFreely() && !atLimit() && 2 * keptSize_ <= most ? 2 * keptSize_ : keptSize_;
             loanBudget_ = Tuning::loanBudget;
-            loans_ = interleaved_ = 0;
+            if (loans_ >= Tuning::loansToJudgeThreads) {
+                loans_ = interleaved_ = 0;
+            }
         }
     }
 
@@ -117,7 +120,7 @@ public:
 
     /// One lane has had use for another's memory.
     void noteRecall() noexcept {
-        keptSize_ = shares() && overlap_ != 0 ? keptSize_ : Tuning::smallBytes;
+        keptSize_ = shares() && overlap() ? keptSize_ : Tuning::smallBytes;
         loansInRow_ = 0;
     }
 
@@ -127,9 +130,11 @@ public:
     }
 
 private:
+    [[nodiscard]] bool overlap() const noexcept { return overlap_ != 0 || threadsOverlap_; }
+
     [[nodiscard]] bool paysForStitches(std::size_t held, std::size_t peakLive) const noexcept {
         const bool loose = held > peakLive + peakLive / Tuning::looseShare;
-        return overlap_ != 0 &&
+        return overlap() &&
                (loose || (orderedFor_ == 0 && stitchedBytes_ > Tuning::freeStitchesPerLiveByte * peakLive));
     }
 
@@ -150,10 +155,12 @@ private:
     std::int64_t atLimitFor_ = 0;
     int overlap_ = 0; ///< Lanes have been at work at the same time. So many more idle rounds forget that.
 
+    bool threadsOverlap_ = false; ///< Their streams may be idle all the same.
+
     const void* lastLane_ = nullptr; ///< Of the last loan.
     const void* lastThread_ = nullptr;
     std::size_t loansInRow_ = 0;
-    std::size_t loans_ = 0; ///< This and the next count from when the loan budget last ran out.
+    std::size_t loans_ = 0; ///< This and the next count from when the threads were last judged.
     std::size_t interleaved_ = 0; ///< Loans that came back while another thread was borrowing.
 };
 
