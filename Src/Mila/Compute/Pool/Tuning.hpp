@@ -34,7 +34,7 @@ inline constexpr std::size_t mostRememberedPlaces = 32768;
 // Growing. The driver takes about 65 us for a page, whatever its size, and the waste is in pages that are partly used.
 
 /// A page is this share of the pool or of its block. A small pool takes a `smallPoolShare`, up to `usualPageBytes`.
-/// Pages three times as large halve the driver's time, but waste up to 4.6% where these waste under 2%.
+/// Pages three times as large halve the driver's time, but waste up to 3% where these waste 1.8%.
 inline constexpr std::size_t pageShareOfPool = 768;
 inline constexpr std::size_t pageShareOfBlock = 256;
 inline constexpr std::size_t smallPoolShare = 64;
