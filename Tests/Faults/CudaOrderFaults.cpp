@@ -15,13 +15,19 @@ void* overwrite(const StreamRef& stream) {
     return block;
 }
 
+/// A block that is freed while the stream is still at work on it.
+struct FreedWhileBusy : BusyBlock {
+    explicit FreedWhileBusy(const StreamRef& stream) : BusyBlock(Device().allocateAsync(bytes, stream), stream.get()) {
+        Device().deallocateAsync(pointer, bytes, stream);
+    }
+};
+
 TEST_F(OrderFaults, AStreamThatWaitsGetsTheBusyMemoryFromBeforeTheEvent) {
     const auto expectHandedOn = [](const StreamRef& first) {
         const Stream between;
         const Stream last;
         Event event;
-        BusyBlock busy(Device().allocateAsync(bytes, first), first.get());
-        Device().deallocateAsync(busy.pointer, bytes, first);
+        FreedWhileBusy busy(first);
         event.record(first);
         between.wait(event);
         event.record(between);
@@ -40,8 +46,7 @@ TEST_F(OrderFaults, ButNotThatFromAfterIt) {
     const Stream second;
     Event event;
     event.record(first);
-    BusyBlock busy(Device().allocateAsync(bytes, first), first.get());
-    Device().deallocateAsync(busy.pointer, bytes, first);
+    FreedWhileBusy busy(first);
     second.wait(event);
     scribble(Device(), second);
     EXPECT_TRUE(busy.gate.open());
@@ -52,8 +57,7 @@ TEST_F(OrderFaults, AnEventThatOtherCodeHasRecordedAgainTeachesNothing) {
     const Stream second;
     const RawStream idle;
     Event event;
-    BusyBlock busy(Device().allocateAsync(bytes, first), first.get());
-    Device().deallocateAsync(busy.pointer, bytes, first);
+    FreedWhileBusy busy(first);
     event.record(first);
     EXPECT_EQ(unlinked<decltype(cuEventRecord)>("cuEventRecord")(event.get(), idle.get()), CUDA_SUCCESS);
     second.wait(event);
@@ -65,8 +69,7 @@ TEST_F(OrderFaults, NorDoesOneInACapture) {
     const Stream first;
     const Stream second;
     Event event;
-    BusyBlock busy(Device().allocateAsync(bytes, first), first.get());
-    Device().deallocateAsync(busy.pointer, bytes, first);
+    FreedWhileBusy busy(first);
     capture(first.get(), [&] {
         event.record(first);
         second.wait(event);
@@ -82,8 +85,7 @@ TEST_F(OrderFaults, AThirdStreamDoesNotGetWhatTheSecondHasOnlyFollowed) {
     const Stream second;
     const Stream third;
     Event event;
-    BusyBlock busy(Device().allocateAsync(bytes, first), first.get());
-    Device().deallocateAsync(busy.pointer, bytes, first);
+    FreedWhileBusy busy(first);
     event.record(first);
     second.wait(event);
     Device().deallocateAsync(Device().allocateAsync(bytes, second), bytes, second);

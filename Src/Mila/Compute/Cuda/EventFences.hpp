@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Cuda/SpareEvents.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -75,7 +76,7 @@ public:
 
 private:
     const Context* context_;
-    std::array<Slot, 8> slots_; ///< Those that are pending come first, oldest first.
+    std::array<Slot, Tuning::pendingFences> slots_; ///< Those that are pending come first, oldest first.
     std::size_t pending_ = 0;
 
     Timeline::Ticket completed_ = 0;

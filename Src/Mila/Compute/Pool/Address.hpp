@@ -16,6 +16,9 @@ using Address = std::uintptr_t;
 
 namespace Detail {
 
+/// For a count or a size that has no bound.
+inline constexpr std::size_t unbounded = unknownSize;
+
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
 
 /// `step` is a power of two.

@@ -194,7 +194,7 @@ void Pool::throwOutOfMemory(std::size_t bytes) {
 
 std::optional<std::size_t> Pool::limit() const noexcept {
     const std::size_t bytes = growth_->limit();
-    return bytes != unknownSize ? std::optional(bytes) : std::nullopt;
+    return bytes != unbounded ? std::optional(bytes) : std::nullopt;
 }
 
 void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {

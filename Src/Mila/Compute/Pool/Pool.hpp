@@ -114,7 +114,7 @@ public:
     void abandon() { reclaimer_.releaseAll(true); }
 
     /// The most that the pool may hold. It does not shrink the pool: `trim` does.
-    void setLimit(std::optional<std::size_t> bytes) noexcept { growth_->setLimit(bytes.value_or(unknownSize)); }
+    void setLimit(std::optional<std::size_t> bytes) noexcept { growth_->setLimit(bytes.value_or(Detail::unbounded)); }
     [[nodiscard]] std::optional<std::size_t> limit() const noexcept;
     void setOutOfMemoryHandler(OutOfMemoryHandler handler);
 

@@ -84,8 +84,7 @@ bool Reclaimer::awaitOwnFrees(Lane& lane, std::size_t size, const std::function<
     const auto now = std::chrono::steady_clock::now;
     for (const auto until = now() + Tuning::longestWaitForOwnFrees; lane.deferredBytes() > tolerated && now() < until;
          std::this_thread::yield()) {
-        const bool pending = anyPending(lane.deferredFences());
-        lane.collect();
+        const bool pending = lane.collect();
         if (const bool served = attempt(); served || !pending) {
             return served;
         }
@@ -113,7 +112,7 @@ std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
         }
         partition->commons().releasePocket();
         partition->commons().evictStitches(0, idle);
-        append(outstanding, partition->commons().fences(nullptr, unknownSize));
+        append(outstanding, partition->commons().fences(nullptr, unbounded));
     }
     append(outstanding, growth_->retiredFences());
     return outstanding;
@@ -122,7 +121,7 @@ std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
 void Reclaimer::releaseUnused(bool discard) {
     for (const auto& partition : partitions_->all()) {
         Commons& commons = partition->commons();
-        anyPending(commons.fences(nullptr, unknownSize));
+        anyPending(commons.fences(nullptr, unbounded));
         growth_->releasePages(commons, commons.filterFor(nullptr), discard);
     }
 
@@ -137,7 +136,7 @@ void Reclaimer::releaseIdle() {
 bool Reclaimer::pollFindsAGraphInTheWay() {
     std::vector<Fence> fences;
     for (const auto& partition : partitions_->all()) {
-        append(fences, partition->commons().fences(nullptr, unknownSize));
+        append(fences, partition->commons().fences(nullptr, unbounded));
         for (Lane* lane : partition->lanes()) {
             if (lane->spareBytes() != 0) {
                 fences.push_back(lane->freeFence());
@@ -201,10 +200,11 @@ void Reclaimer::releaseAll(bool remember) {
             processWide<Recorder>().freed(context_->name, pointer, timeline, true);
         });
     });
+    growth_->noteLost(std::move(lost)); // First, or a free that comes meanwhile would count as invalid.
     Stitches stitches;
     partitions_->forEachLane([&](Lane& lane) { lane.clear(stitches); });
     partitions_->forEach([&](Partition& partition) { partition.commons().clear(stitches); });
-    growth_->releaseAll(stitches, std::move(lost));
+    growth_->releaseAll(stitches);
 }
 
 } // namespace Mila::Dnn::Compute::Detail

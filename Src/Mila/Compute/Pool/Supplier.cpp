@@ -11,15 +11,15 @@ void* Supplier::allocate(const Call& call) {
     if (pointer != nullptr || cannotFit(call.request.bytes)) {
         return pointer;
     }
-    const auto retry = [&] {
-        pointer = growth_->reusesMemory() ? call.lane.allocate(call.request, Effort::exhaustive) : nullptr;
-        pointer = pointer != nullptr ? pointer : grow(call, Effort::exhaustive);
-        return pointer != nullptr;
-    };
     if (pointer = growth_->reusesMemory() ? atLimit(call) : nullptr; pointer == nullptr) {
-        reclaimer_->releaseUntil(retry);
+        reclaimer_->releaseUntil([&] { return (pointer = findOrGrow(call, Effort::exhaustive)) != nullptr; });
     }
     return pointer;
+}
+
+void* Supplier::findOrGrow(const Call& call, Effort effort) {
+    void* pointer = growth_->reusesMemory() ? call.lane.allocate(call.request, effort) : nullptr;
+    return pointer != nullptr ? pointer : grow(call, Effort::exhaustive);
 }
 
 void* Supplier::reuse(const Call& call) {
@@ -52,11 +52,7 @@ bool Supplier::bringPages(const Call& call) {
         return merged;
     }
     main.retireClosed();
-    for (Lane* lane : main.lanes()) {
-        if (lane->spareBytes() >= granularity_ && (lane->collect(), lane->freeFence().passed())) {
-            lane->giveUp(granularity_, Arena::footprint(call.request.size));
-        }
-    }
+    main.recallUntouched(granularity_, Arena::footprint(call.request.size));
     Commons& commons = main.commons();
     if (commons.freeBytes() < granularity_) {
         return false;
@@ -98,57 +94,62 @@ void* Supplier::grow(const Call& call, Effort effort) {
 void* Supplier::atLimit(const Call& call) {
     Lane& lane = call.lane;
     Commons& commons = lane.partition().commons();
+    const std::size_t before = commons.freeBytes();
+    const bool shared = lane.partition().recallAtLimit(lane);
     const bool mayFollow = lane.follower() != nullptr && !call.timeline.replays();
+    const bool followsOthers = shared && mayFollow;
+    const bool followsFirst =
+        followsOthers && !commons.withPolicy([](const SharingPolicy& policy) { return policy.mayStitchAtLimit(); });
+
     void* pointer = nullptr;
     const auto served = [&pointer](void* result) { return (pointer = result) != nullptr; };
-    const std::size_t before = commons.freeBytes();
-    if (!lane.partition().recallAtLimit(lane)) {
-        return served(grow(call, Effort::exhaustive)) || (mayFollow && served(waitForDeferred(call))), pointer;
-    }
-
-    const bool recalled = commons.freeBytes() != before;
-    const bool stitchesFirst =
-        !mayFollow || commons.withPolicy([](const SharingPolicy& policy) { return policy.mayStitchAtLimit(); });
     const auto found = [&] { return served(lane.allocate(call.request, Effort::quick)); };
-    if (found() || (recalled && commons.pollUntil(lane.follower(), found)) ||
-        (!stitchesFirst && served(waitOnDevice(call, false))) || served(grow(call, Effort::exhaustive)) || !mayFollow) {
-        return pointer;
-    }
-    return (stitchesFirst && served(waitOnDevice(call, false))) || served(waitOnDevice(call, true)) ||
-               served(waitForDeferred(call)),
-           pointer;
+    const bool recalled = commons.freeBytes() != before;
+    const bool done = (shared && (found() || (recalled && commons.pollUntil(lane.follower(), found)))) ||
+                      (followsFirst && served(waitOnDevice(call, takeBusyHole(call)))) ||
+                      served(grow(call, Effort::exhaustive)) ||
+                      (followsOthers && !followsFirst && served(waitOnDevice(call, takeBusyHole(call)))) ||
+                      (followsOthers && served(waitOnDevice(call, stitchBusyHoles(call)))) ||
+                      (mayFollow && served(waitForDeferred(call)));
+    return done ? pointer : nullptr;
 }
 
-// Takes memory of the commons that is still busy, as old as will do, and makes the timeline wait for it.
-void* Supplier::waitOnDevice(const Call& call, bool stitching) {
+// The oldest that will do.
+Block* Supplier::takeBusyHole(const Call& call) {
     Commons& commons = call.lane.partition().commons();
     const auto ages = commons.agesFor(call.timeline);
     const auto with = [&](std::uint64_t age, auto action) {
         const auto filter = commons.filterFor(&call.timeline, age);
-        return action(Arena::Search{call.request.size, commons.lentBytes(),
-                                    stitching ? Effort::exhaustive : Effort::thorough, &filter});
+        return action(Arena::Search{call.request.size, commons.lentBytes(), Effort::thorough, &filter});
     };
+    const Space::Guard guard(commons.lock);
+    Arena& arena = commons.arena();
+    const auto first = std::ranges::partition_point(ages, [&](const auto& age) {
+        return !with(age.first, [&](const Arena::Search& search) { return arena.find(search); });
+    });
+    return first != ages.end() ? with(first->first, [&](const Arena::Search& search) { return arena.take(search); })
+                               : nullptr;
+}
+
+Block* Supplier::stitchBusyHoles(const Call& call) {
+    Commons& commons = call.lane.partition().commons();
+    const auto ages = commons.agesFor(call.timeline);
     Block* block = nullptr;
-    if (stitching) {
-        std::size_t bytes = 0;
-        std::size_t nextTry = call.request.size / 4;
-        for (auto age = ages.begin(); block == nullptr && age != ages.end(); ++age) {
-            if (bytes += age->second; bytes >= nextTry || age + 1 == ages.end()) {
-                block =
-                    with(age->first, [&](const Arena::Search& search) { return growth_->supply(commons, {search}); });
-                nextTry = 2 * bytes;
-            }
+    std::size_t bytes = 0;
+    std::size_t nextTry = call.request.size / Tuning::busyShareOfFirstStitch;
+    for (auto age = ages.begin(); block == nullptr && age != ages.end(); ++age) {
+        if (bytes += age->second; bytes >= nextTry || age + 1 == ages.end()) {
+            const auto filter = commons.filterFor(&call.timeline, age->first);
+            block = growth_->supply(commons, {{call.request.size, commons.lentBytes(), Effort::exhaustive, &filter}});
+            nextTry = 2 * bytes;
         }
-    } else {
-        const Space::Guard guard(commons.lock);
-        Arena& arena = commons.arena();
-        const auto first = std::ranges::partition_point(ages, [&](const auto& age) {
-            return !with(age.first, [&](const Arena::Search& search) { return arena.find(search); });
-        });
-        block = first != ages.end()
-                    ? with(first->first, [&](const Arena::Search& search) { return arena.take(search); })
-                    : nullptr;
     }
+    return block;
+}
+
+// Lends a block of the commons that is still busy, and makes the timeline wait for it.
+void* Supplier::waitOnDevice(const Call& call, Block* block) {
+    Commons& commons = call.lane.partition().commons();
     if (block == nullptr) {
         return nullptr;
     }
@@ -167,17 +168,16 @@ void* Supplier::waitOnDevice(const Call& call, bool stitching) {
 
 // The lane's own blocks that other timelines have used, oldest first.
 void* Supplier::waitForDeferred(const Call& call) {
-    for (std::size_t before = unknownSize;
-         call.lane.deferredBytes() < std::exchange(before, call.lane.deferredBytes());) {
-        std::ranges::for_each(call.lane.deferredFences(true),
-                              [&](const Fence& fence) { call.timeline.waitFor(fence); });
-        call.lane.collect();
-        void* pointer = call.lane.allocate(call.request, Effort::thorough);
-        if (pointer = pointer != nullptr ? pointer : grow(call, Effort::exhaustive); pointer != nullptr) {
-            return pointer;
+    void* pointer = nullptr;
+    for (std::size_t before = unbounded, now = call.lane.deferredBytes(); pointer == nullptr && now < before;
+         before = std::exchange(now, call.lane.deferredBytes())) {
+        for (const Fence& fence : call.lane.deferredFences(true)) {
+            call.timeline.waitFor(fence);
         }
+        call.lane.collect();
+        pointer = findOrGrow(call, Effort::thorough);
     }
-    return nullptr;
+    return pointer;
 }
 
 // Extensible blocks take only new pages, so the old ones must go. A busy lane is never idle, and its own go with a

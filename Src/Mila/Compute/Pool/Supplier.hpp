@@ -30,7 +30,10 @@ private:
     bool bringPages(const Call& call);
     void* grow(const Call& call, Arena::Effort effort);
     void* atLimit(const Call& call);
-    void* waitOnDevice(const Call& call, bool stitching);
+    void* findOrGrow(const Call& call, Arena::Effort effort);
+    static Block* takeBusyHole(const Call& call);
+    Block* stitchBusyHoles(const Call& call);
+    static void* waitOnDevice(const Call& call, Block* block);
     void* waitForDeferred(const Call& call);
     bool withFreshPages(Lane& lane, std::size_t bytes, const std::function<bool()>& attempt);
     [[nodiscard]] bool cannotFit(std::size_t bytes);

@@ -74,20 +74,16 @@ void Timeline::noteEnded(Ticket ticket) noexcept {
     }
 }
 
-Timeline::Mark Timeline::markOf(Ticket ticket) noexcept {
-    Mark made{weak_from_this(), ticket, {}};
+Timeline::Mark Timeline::markOf(Ticket ticket, const Horizon& followed) noexcept {
+    Mark made{weak_from_this(), ticket, followed};
     made.horizon.add(number_, ticket);
     return made;
 }
 
 Timeline::Mark Timeline::mark() noexcept {
-    Mark made{weak_from_this(), cut(), {}};
-    if (waited_) {
-        const std::scoped_lock lock(horizonLock_);
-        made.horizon = horizon_;
-    }
-    made.horizon.add(number_, made.ticket);
-    return made;
+    const Ticket ticket = cut();
+    const std::scoped_lock lock(horizonLock_);
+    return markOf(ticket, horizon_);
 }
 
 void Timeline::noteWait(const Mark& mark) noexcept {

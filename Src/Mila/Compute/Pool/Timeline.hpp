@@ -144,7 +144,7 @@ protected:
     }
 
     /// The mark of a fence that was recorded earlier.
-    [[nodiscard]] Mark markOf(Ticket ticket) noexcept;
+    [[nodiscard]] Mark markOf(Ticket ticket, const Detail::Horizon& followed = {}) noexcept;
 
 private:
     Progress ask(Ticket ticket, bool forPool);

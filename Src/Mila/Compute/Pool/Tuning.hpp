@@ -146,6 +146,15 @@ inline constexpr std::size_t busySpansWithoutPolling = 256;
 /// A timeline remembers so many others that it follows. PyTorch has as many streams of one priority.
 inline constexpr std::size_t mostFollowed = 32;
 
+/// A stream has at most so many fences pending, each an event. Later ones replace the last.
+inline constexpr std::size_t pendingFences = 8;
+
+/// A block that more closed timelines have used waits for all work instead, so that its list of users stays short.
+inline constexpr std::size_t mostClosedUsers = 16;
+
+/// A lane keeps the empty queues of so many timelines that its frees have waited for, which saves making them again.
+inline constexpr std::size_t deferredQueuesKept = 4;
+
 // At the limit
 
 /// After the limit was met, lanes share all large blocks for so many allocations.
@@ -154,6 +163,9 @@ inline constexpr std::int64_t allocationsAtLimit = 65536;
 /// After so many new stitches there, a wait on the device comes first. A capped pipeline then ran in 312 us a step, and
 /// not 405.
 inline constexpr std::size_t stitchesBeforeWaiting = 32;
+
+/// A stitch of busy memory is first tried when that makes up this share of the block, and then at each doubling.
+inline constexpr std::size_t busyShareOfFirstStitch = 4;
 
 // Waits of the host
 

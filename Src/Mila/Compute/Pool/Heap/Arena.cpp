@@ -37,7 +37,7 @@ Run Arena::findLowest(std::size_t size, const SpanFilter& filter) {
 
 Arena::Fit Arena::find(const Search& search) {
     const bool exhaustive = search.effort == Effort::exhaustive;
-    const Run run = findRun(search.size, *search.filter, exhaustive ? unknownSize : Tuning::holesInThoroughSearch);
+    const Run run = findRun(search.size, *search.filter, search.holes(Tuning::holesInThoroughSearch));
     if (run.hole != nullptr && run.hole != heap_.tail()) {
         return {run};
     }
@@ -55,12 +55,12 @@ Arena::Fit Arena::find(const Search& search) {
 }
 
 Arena::Fit Arena::findAt(Address key, const Search& search) {
-    if (Stitch* stitch = stitches_.findAt(key, search.size, *search.filter)) {
+    if (Stitch* stitch =
+            stitches_.findAt(key, search.size, *search.filter, search.holes(Tuning::holesInStitchSearch))) {
         return {{}, stitch, true};
     }
     const Span span{key, search.size};
-    Block* hole = heap_.findIf(span.size, Tuning::holesInThoroughSearch,
-                               [span](const Block& free) { return free.contains(span); });
+    Block* hole = heap_.holeAround(span, search.holes(Tuning::holesInThoroughSearch));
     return {{span, hole != nullptr && search.filter->allows(span) ? hole : nullptr}};
 }
 
@@ -98,7 +98,7 @@ std::vector<Run> Arena::largestRuns(std::size_t least, std::size_t bytes, const 
         });
         const bool counts = bytes == 0 || runs.size() == before;
         return &hole == tail || (hole.bin >= Bins::of(std::max<std::size_t>(least, 1)) &&
-                                 (!counts || bytes > unknownSize / 2 || --more != 0));
+                                 (!counts || bytes > unbounded / 2 || --more != 0));
     });
     std::ranges::sort(runs, &Run::tighterThan);
     return runs;

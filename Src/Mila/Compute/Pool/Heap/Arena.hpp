@@ -34,6 +34,11 @@ public:
         std::uint64_t moment = 0; ///< Tells this moment of the workload from others.
         Effort effort = Effort::thorough;
         const SpanFilter* filter = &anySpan;
+
+        /// How many holes it looks at, where `usual` is enough for all but an exhaustive one.
+        [[nodiscard]] std::size_t holes(std::size_t usual) const noexcept {
+            return effort == Effort::exhaustive ? unbounded : usual;
+        }
     };
 
     /// Where a block can go. It holds until the arena changes.

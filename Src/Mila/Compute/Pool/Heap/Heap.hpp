@@ -1,7 +1,6 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Heap/Bins.hpp>
-
 #include <Mila/Compute/Pool/Heap/BlockStore.hpp>
 #include <Mila/Compute/Pool/Tuning.hpp>
 
@@ -124,6 +123,11 @@ public:
         }
         Block* last = tail();
         return last != nullptr && test(*last) ? last : nullptr;
+    }
+
+    /// The free block around `span`, if it is the tail or among the first `most` from about `least` bytes up.
+    Block* holeAround(Span span, std::size_t most, std::size_t least = 0) {
+        return findIf(std::max(span.size, least), most, [span](const Block& hole) { return hole.contains(span); });
     }
 
     /// Calls `visit` on the tail, and then on the other free blocks from the largest down, while it returns true.

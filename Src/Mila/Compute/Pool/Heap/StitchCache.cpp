@@ -21,12 +21,9 @@ bool StitchCache::usable(Stitch& stitch, std::size_t size, const SpanFilter& fil
     return true;
 }
 
-Stitch* StitchCache::findAt(Address view, std::size_t size, const SpanFilter& filter) {
+Stitch* StitchCache::findAt(Address view, std::size_t size, const SpanFilter& filter, std::size_t mostHoles) {
     const auto found = byView_.find(view);
-    const auto locate = [this](Span part) {
-        return heap_->findIf(part.size, Tuning::holesInStitchSearch,
-                             [part](const Block& hole) { return hole.contains(part); });
-    };
+    const auto locate = [&](Span part) { return heap_->holeAround(part, mostHoles); };
     return found != byView_.end() && usable(*found->second, size, filter, locate) ? found->second : nullptr;
 }
 

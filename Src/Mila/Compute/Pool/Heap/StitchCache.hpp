@@ -40,13 +40,13 @@ template <class Visitor> void forEachPiece(Block* block, Visitor visit) {
 }
 
 /// Keeps a heap's stitches, and serves a request from one whose leading pieces are free.
-
 class StitchCache {
 public:
     explicit StitchCache(ExtentHeap& heap) noexcept : heap_(&heap) {}
 
     /// The stitch with that view, if it was noted and can serve.
-    Stitch* findAt(Address view, std::size_t size, const SpanFilter& filter);
+    Stitch* findAt(Address view, std::size_t size, const SpanFilter& filter,
+                   std::size_t mostHoles = Tuning::holesInStitchSearch);
 
     /// The smallest stitch that can serve.
     Stitch* findAny(std::size_t size, const SpanFilter& filter);

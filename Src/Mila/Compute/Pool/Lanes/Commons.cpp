@@ -41,9 +41,7 @@ void Commons::publishPolicy() noexcept {
 // All that a stream touches is lost to others until its work ends, so it first reuses what it has touched already.
 Run Commons::findOnOwn(const Arena::Search& search, const Timeline& timeline) {
     const Span own = busy_.bestOwnSpan(timeline, search.size);
-    Block* hole = own.size != 0 ? arena().heap().findIf(std::max(own.size, search.size), Tuning::holesInThoroughSearch,
-                                                        [own](const Block& free) { return free.contains(own); })
-                                : nullptr;
+    Block* hole = own.size != 0 ? arena().heap().holeAround(own, Tuning::holesInThoroughSearch, search.size) : nullptr;
     if (hole == nullptr || own.size >= search.size) {
         return {own, hole};
     }
@@ -85,7 +83,7 @@ Run Commons::findPiece(const Arena::Search& search, std::size_t wanted) {
     const bool exhaustive = search.effort == Arena::Effort::exhaustive;
     Run run = search.size < Tuning::smallBytes ? findAmongSmall(search) : Run();
     if (run.hole == nullptr) {
-        run = exhaustive         ? arena().findRun(search.size, *search.filter, unknownSize)
+        run = exhaustive         ? arena().findRun(search.size, *search.filter, unbounded)
               : policy_.shares() ? arena().findLowest(wanted, *search.filter)
                                  : arena().findRun(wanted, *search.filter, Tuning::holesInThoroughSearch);
     }
@@ -199,15 +197,23 @@ std::vector<Fence> Commons::fences(const Timeline* timeline, std::size_t most) {
 }
 
 // Asking them all at once makes the rounds rare. At the limit they cannot be, and each round is kept short.
+// Even with nothing to ask, another thread may have seen work end since the last attempt.
 bool Commons::pollUntil(const Timeline* timeline, const std::function<bool()>& attempt) {
-    const bool crowded = (Guard(lock), busy_.wantsPolling());
-    const auto asked = freeBytes() != 0
-                           ? fences(crowded ? nullptr : timeline, crowded ? unknownSize : Tuning::mostPollsInRound)
-                           : std::vector<Fence>();
-    if (asked.empty()) {
-        return freeBytes() != 0 && attempt();
+    if (freeBytes() == 0) {
+        return false;
     }
-    const bool oneByOne = withPolicy([](const SharingPolicy& policy) { return policy.atLimit(); });
+    bool crowded = false;
+    bool oneByOne = false;
+    std::vector<Fence> asked;
+    {
+        const Guard guard(lock);
+        crowded = busy_.wantsPolling();
+        oneByOne = policy_.atLimit() && !crowded;
+        asked = busy_.toAsk(filterFor(crowded ? nullptr : timeline), crowded ? unbounded : Tuning::mostPollsInRound);
+    }
+    if (asked.empty()) {
+        return attempt();
+    }
     bool anyBusy = false;
     bool served = false;
     std::size_t count = 0;
@@ -217,7 +223,7 @@ bool Commons::pollUntil(const Timeline* timeline, const std::function<bool()>& a
             const Guard guard(lock);
             busy_.dropReached();
         }
-        served = ((oneByOne && !crowded) || count == asked.size()) && attempt();
+        served = (oneByOne || count == asked.size()) && attempt();
     }
     withPolicy([&](SharingPolicy& policy) { policy.notePolls(anyBusy); });
     return served;

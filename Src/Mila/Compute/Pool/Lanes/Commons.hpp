@@ -52,8 +52,7 @@ public:
     Run findPiece(const Arena::Search& search, std::size_t wanted) MILA_REQUIRES(lock);
 
     /// Whether to ask before searching: so much is noted as busy that searches would slow down, or the other streams
-    /// are
-    /// probably idle. Then the layout is that of one stream, and does not depend on when they were last asked.
+    /// are probably idle. Then the layout is that of one stream, and does not depend on when they were last asked.
     [[nodiscard]] bool wantsPolling(const Timeline* timeline) const noexcept MILA_REQUIRES(lock) {
         return busy_.wantsPolling() || (policy_.takeIdleTurns() && busy_.hasNewsFor(timeline));
     }
@@ -112,16 +111,16 @@ private:
     Run findAmongSmall(const Arena::Search& search) MILA_REQUIRES(lock);
     void dropPocket() noexcept MILA_REQUIRES(lock);
 
-    Block*
-        pocket_ MILA_GUARDED_BY(lock) = nullptr; ///< A used block, from which small loans are cut. No work touches it.
+    /// A used block, from which small loans are cut. No work touches it.
+    Block* pocket_ MILA_GUARDED_BY(lock) = nullptr;
     PlaceMemory places_ MILA_GUARDED_BY(lock);
-    std::uint64_t
-        recentSizes_ MILA_GUARDED_BY(lock) = 0; ///< A hash of the last 32 large loans, which tells moments apart.
+    /// A hash of the last 32 large loans, which tells moments apart.
+    std::uint64_t recentSizes_ MILA_GUARDED_BY(lock) = 0;
     BusySpans busy_ MILA_GUARDED_BY(lock);
     SharingPolicy policy_ MILA_GUARDED_BY(lock);
     Counter lentBytes_;
-    alignas(64) Counter keptSize_{unknownSize}; ///< These two are the policy's. Every allocation reads them.
-    Counter largestInOwnHoles_{unknownSize};
+    alignas(64) Counter keptSize_{unbounded}; ///< These two are the policy's. Every allocation reads them.
+    Counter largestInOwnHoles_{unbounded};
 };
 
 } // namespace Mila::Dnn::Compute::Detail

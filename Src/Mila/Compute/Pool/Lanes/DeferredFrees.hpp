@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Pool/Heap/Block.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
 #include <cassert>
@@ -64,7 +65,7 @@ public:
                 }
             }
         }
-        if (queues_.size() > queuesKept) {
+        if (queues_.size() > Tuning::deferredQueuesKept) {
             queues_.remove_if([](const Queue& queue) { return queue.entries.empty(); });
         }
     }
@@ -123,8 +124,6 @@ public:
     [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
 private:
-    static constexpr std::size_t queuesKept = 4;
-
     struct Entry {
         Block* block = nullptr;
         Timeline::Ticket ticket = 0;

@@ -127,8 +127,8 @@ public:
     /// touches the block. False if that is not live here.
     bool recordUse(Address key, Timeline& user, std::optional<Fence>& earlierWork);
 
-    /// Asks about the deferred frees, and releases the blocks that need wait no longer.
-    void collect();
+    /// Asks about the deferred frees, and releases the blocks that need wait no longer. True if work is pending.
+    bool collect();
 
     /// Sends calls to the slow path, and so to `collect`, once so many more bytes are deferred.
     void collectAfter(std::size_t bytes) noexcept;
@@ -137,7 +137,8 @@ public:
     std::size_t giveUp(std::size_t least, std::size_t bytes);
 
     /// Gives up every hole of at least `least`, every one that may merge with another lane's, and its empty slabs.
-    void giveUpAll(std::size_t least);
+    /// Returns their sum.
+    std::size_t giveUpAll(std::size_t least);
 
     /// Keeps all of the commons' free memory that could go into a stitch for `size`.
     void keepForStitch(std::size_t size, std::size_t granularity);
@@ -146,8 +147,7 @@ public:
     void open(Timeline& timeline, Kind kind, Partition& partition, Commons& commons);
 
     /// Passes its memory to the commons and its blocks to `orphans`, if it is idle. Then it can be opened anew. A lane
-    /// of
-    /// orphans passes on its whole commons.
+    /// of orphans passes on its whole commons.
     [[nodiscard]] bool retire(Lane& orphans);
 
     /// Forgets all blocks and memory, and adds its stitches to `removed`.
@@ -243,11 +243,13 @@ private:
     void* searchCommons(const Request& request, Arena::Effort effort) MILA_REQUIRES(lock);
     void* finishOwn(Block* block, const Request& request) MILA_REQUIRES(lock);
     void* finish(Block* block, const Request& request) MILA_REQUIRES(lock);
+    void tellAllocations() noexcept MILA_REQUIRES(lock, commons_->lock);
     Block* borrow(Block* block, const Request& request) MILA_REQUIRES(lock, commons_->lock);
     Block* keep(const Run& run) MILA_REQUIRES(lock, commons_->lock);
 
     // LaneFrees.cpp
-    [[nodiscard]] Timeline& timelineOf(const Block& block) const noexcept MILA_REQUIRES(lock);
+    FormerLane* formerLaneOf(const Block& block) noexcept MILA_REQUIRES(lock);
+    [[nodiscard]] Timeline& timelineOf(const Block& block) noexcept MILA_REQUIRES(lock);
     void releaseAfterUsers(Block* block, Timeline* freeing, bool afterOwn) noexcept MILA_REQUIRES(lock);
     void noteWaits(Block* block, Timeline* freeing, bool afterOwn) MILA_REQUIRES(lock);
     bool returnAtOnce(Block* block, Timeline* freeing) noexcept MILA_REQUIRES(lock);
@@ -263,7 +265,7 @@ private:
 
     std::shared_ptr<Timeline> timeline_ MILA_GUARDED_BY(lock); ///< Null while it is retired.
     Timeline::Ticket lastFree_ MILA_GUARDED_BY(lock) = 0;
-    std::size_t collectAbove_ MILA_GUARDED_BY(lock) = unknownSize;
+    std::size_t collectAbove_ MILA_GUARDED_BY(lock) = unbounded;
     bool inOrder_ = false; ///< If not, a freed block also waits for the lane's own timeline.
     Kind kind_ = Kind::ordinary;
     Commons* commons_ = nullptr;

@@ -18,7 +18,8 @@ void* Lane::allocate(const Request& request, Arena::Effort effort) {
 
 void* Lane::search(const Request& request, Arena::Effort effort) {
     if (arena_ && (!commons_->lends(request.size) || effort == Arena::Effort::exhaustive)) {
-        const auto own = std::max(effort, Arena::Effort::thorough);
+        // The quick search of its own holes came before.
+        const auto own = effort == Arena::Effort::quick ? Arena::Effort::thorough : effort;
         if (Block* block = arena_->take({request.size, account_.liveBytes.get() + deferred_.bytes(), own})) {
             return finishOwn(block, request);
         }
@@ -64,11 +65,15 @@ void* Lane::adopt(Block* block, const Request& request, bool loan) {
     return finish(block, request);
 }
 
+void Lane::tellAllocations() noexcept {
+    commons_->policy().noteAllocations(allocations() - std::exchange(allocationsTold_, allocations()));
+}
+
 Block* Lane::borrow(Block* block, const Request& request) {
     if (request.alignment != 0) {
         block = commons_->arena().align(block, request.alignedSize, request.alignment);
     }
-    commons_->policy().noteAllocations(allocations() - std::exchange(allocationsTold_, allocations()));
+    tellAllocations();
     commons_->lend(block, follower(), {this, BiasedLock::thisThread(), context_->usage.peakForEachAccount()});
     borrowedBytes_.add(block->requested = request.forSlab ? request.size : request.bytes);
     lastCaller_.store(BiasedLock::thisThread(), std::memory_order_relaxed);
@@ -81,7 +86,7 @@ Block* Lane::keep(const Run& run) {
     Commons::Claim claim;
     commons_->claim(run, follower(), claim);
     lastFree_ = std::max(lastFree_, claim.ticket);
-    commons_->policy().noteAllocations(allocations() - std::exchange(allocationsTold_, allocations()));
+    tellAllocations();
     commons_->recount();
     recount();
     return hole;
@@ -129,8 +134,7 @@ void Lane::keepForStitch(std::size_t size, std::size_t granularity) {
 std::size_t Lane::giveUp(std::size_t least, std::size_t bytes) {
     std::size_t given = 0;
     const Guard guard(lock);
-    const auto runs =
-        arena_ ? arena_->largestRuns(least, bytes == unknownSize ? 0 : bytes, anySpan) : std::vector<Run>();
+    const auto runs = arena_ ? arena_->largestRuns(least, bytes == unbounded ? 0 : bytes, anySpan) : std::vector<Run>();
     for (const Run& run : runs | std::views::reverse) {
         if (given < bytes && run.size >= least) {
             commons_->receive(*arena_, run, {timeline_.get(), lastFree_});
@@ -141,12 +145,13 @@ std::size_t Lane::giveUp(std::size_t least, std::size_t bytes) {
     return given;
 }
 
-void Lane::giveUpAll(std::size_t least) {
+std::size_t Lane::giveUpAll(std::size_t least) {
     const Guard guard(lock);
     releaseEmptySlabs();
     if (!arena_) {
-        return;
+        return 0;
     }
+    const std::size_t before = bytes();
     std::vector<Block*> holes;
     arena_->heap().visitLargest([&](Block& hole) {
         if (hole.size >= least || ExtentHeap::atEdge(hole)) {
@@ -158,6 +163,7 @@ void Lane::giveUpAll(std::size_t least) {
         commons_->receive(*arena_, {*hole, hole}, {timeline_.get(), lastFree_});
         recount();
     }
+    return before - bytes();
 }
 
 void Lane::noteExtension(Block* block, std::size_t bytes, std::size_t moreBytes) noexcept {

@@ -5,9 +5,14 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-Timeline& Lane::timelineOf(const Block& block) const noexcept {
+Lane::FormerLane* Lane::formerLaneOf(const Block& block) noexcept {
     const auto former = kind_ == Kind::orphans ? formerLanes_.find(block.formerLane) : formerLanes_.end();
-    return former != formerLanes_.end() ? *former->second.timeline : *timeline_;
+    return former != formerLanes_.end() ? &former->second : nullptr;
+}
+
+Timeline& Lane::timelineOf(const Block& block) noexcept {
+    const FormerLane* former = formerLaneOf(block);
+    return former != nullptr ? *former->timeline : *timeline_;
 }
 
 bool Lane::free(Free& call) noexcept {
@@ -81,13 +86,14 @@ bool Lane::returnAtOnce(Block* block, Timeline* freeing) noexcept {
 
 bool Lane::endLoan(Block* block, BusySpans::Work other) noexcept {
     const std::size_t bytes = block->requested;
-    const auto former = kind_ == Kind::orphans ? formerLanes_.find(block->formerLane) : formerLanes_.end();
+    const std::uint64_t number = block->formerLane;
+    FormerLane* former = formerLaneOf(*block);
     if (!commons_->takeBack(block, {BusySpans::Work{&timelineOf(*block), block->freedAt}, other})) {
         return false;
     }
     borrowedBytes_.subtract(bytes);
-    if (former != formerLanes_.end() && --former->second.blocks == 0) {
-        formerLanes_.erase(former);
+    if (former != nullptr && --former->blocks == 0) {
+        formerLanes_.erase(number);
     }
     return true;
 }
@@ -144,7 +150,6 @@ void Lane::release(Block* block) noexcept {
 }
 
 bool Lane::recordUse(Address key, Timeline& user, std::optional<Fence>& earlierWork) {
-    constexpr std::size_t mostClosedUsers = 16;
     const Guard guard(lock);
     Block* block = *live_.find(key);
     if (block == nullptr) {
@@ -166,7 +171,7 @@ bool Lane::recordUse(Address key, Timeline& user, std::optional<Fence>& earlierW
     };
     std::erase_if(users, [](const auto& known) { return known->ended(); });
     const auto closed = [](const auto& known) { return known->closed(); };
-    if (std::cmp_greater(std::ranges::count_if(users, closed), mostClosedUsers)) {
+    if (std::cmp_greater(std::ranges::count_if(users, closed), Tuning::mostClosedUsers)) {
         add(*context_->everything);
         std::erase_if(users, closed);
     }
@@ -177,7 +182,7 @@ bool Lane::recordUse(Address key, Timeline& user, std::optional<Fence>& earlierW
     return true;
 }
 
-void Lane::collect() {
+bool Lane::collect() {
     std::vector<Fence> fences;
     const auto drain = [this]() MILA_UNCHECKED_LOCKS {
         deferred_.drain(follower(), [this](Block* block) MILA_UNCHECKED_LOCKS { release(block); });
@@ -192,11 +197,13 @@ void Lane::collect() {
         drain();
         fences = deferred_.fences();
     }
-    if (!fences.empty()) {
-        anyPending(fences);
-        const Guard guard(lock);
-        drain();
+    if (fences.empty()) {
+        return false;
     }
+    const bool pending = anyPending(fences);
+    const Guard guard(lock);
+    drain();
+    return pending;
 }
 
 void Lane::collectAfter(std::size_t bytes) noexcept {

@@ -48,27 +48,34 @@ bool Partition::retireClosedLocked() {
     return members_.size() != before;
 }
 
-std::vector<Lane*> Partition::lanes() {
-    std::vector<Lane*> all;
-    forEachLane([&all](Lane& lane) { all.push_back(&lane); });
-    return all;
-}
-
-/// Returns how much the other lanes gave up, in holes of at least `least`.
-std::size_t Partition::recall(const Lane& asker, std::size_t least) {
-    std::vector<Lane*> lenders;
+std::vector<Lane*> Partition::lanesIf(const std::function<bool(Lane&)>& chosen) {
+    std::vector<Lane*> found;
     forEachLane([&](Lane& lane) {
-        if (&lane != &asker && lane.spareBytes() >= least) {
-            lenders.push_back(&lane);
+        if (chosen(lane)) {
+            found.push_back(&lane);
         }
     });
-    std::size_t given = 0;
+    return found;
+}
+
+bool Partition::recall(const std::vector<Lane*>& lenders, const std::function<std::size_t(Lane&)>& giveUp) {
+    bool came = false;
     for (Lane* lender : lenders) {
         const std::size_t loans = lender->borrowedBytes();
         lender->collect();
-        given += loans - std::min(loans, lender->borrowedBytes()) + lender->giveUp(least, unknownSize);
+        came = giveUp(*lender) != 0 || lender->borrowedBytes() < loans || came;
     }
-    return given;
+    return came;
+}
+
+bool Partition::recallHoles(const Lane& asker, std::size_t least) {
+    return recall(lanesIf([&](const Lane& lane) { return &lane != &asker && lane.spareBytes() >= least; }),
+                  [least](Lane& lane) { return lane.giveUp(least, unbounded); });
+}
+
+void Partition::recallUntouched(std::size_t least, std::size_t bytes) {
+    recall(lanesIf([least](const Lane& lane) { return lane.spareBytes() >= least; }),
+           [&](Lane& lane) { return lane.freeFence().passed() ? lane.giveUp(least, bytes) : 0; });
 }
 
 bool Partition::collectOrphans() {
@@ -81,24 +88,16 @@ bool Partition::collectOrphans() {
 
 // Each has holes too small to be asked for, but there may be hundreds.
 bool Partition::recallFromIdle(const Lane& asker) {
-    std::vector<Lane*> idle;
     std::size_t spare = 0;
-    forEachLane([&](Lane& lane) {
-        if (const std::size_t own = lane.spareBytes();
-            &lane != &asker && own < Tuning::mostIdleSpareBytes &&
-            own > Tuning::idleSpareOverLive * lane.account().liveBytes.get()) {
-            idle.push_back(&lane);
-            spare += own;
-        }
+    const auto idle = lanesIf([&](Lane& lane) {
+        const std::size_t own = lane.spareBytes();
+        const bool counts = &lane != &asker && own < Tuning::mostIdleSpareBytes &&
+                            own > Tuning::idleSpareOverLive * lane.account().liveBytes.get();
+        spare += counts ? own : 0;
+        return counts;
     });
-    if (spare < Tuning::mostIdleSpareBytes) {
-        return false;
-    }
-    for (Lane* lane : idle) {
-        lane->collect();
-        lane->giveUpAll(Tuning::leastPieceBytes);
-    }
-    return true;
+    return spare >= Tuning::mostIdleSpareBytes &&
+           recall(idle, [](Lane& lane) { return lane.giveUpAll(Tuning::leastPieceBytes); });
 }
 
 bool Partition::recallFor(Lane& asker, std::size_t size) {
@@ -110,22 +109,21 @@ bool Partition::recallFor(Lane& asker, std::size_t size) {
     }
     const std::size_t least =
         commons_.withPolicy([this](const SharingPolicy& policy) { return policy.leastRecalled(commons_.bytes()); });
-    const bool lent = recall(asker, least) != 0;
+    const bool lent = recallHoles(asker, least);
     if (lent) {
         commons_.withPolicy([](SharingPolicy& policy) { policy.noteRecall(); });
     }
-    return (commons_.lends(size) && asker.spareBytes() >= least && asker.giveUp(least, unknownSize) != 0) || lent ||
-           came;
+    return (commons_.lends(size) && asker.spareBytes() >= least && asker.giveUp(least, unbounded) != 0) || lent || came;
 }
 
 bool Partition::recallAtLimit(Lane& asker) {
     retireClosed();
-    recall(asker, Tuning::leastRecalledBytes);
+    recallHoles(asker, Tuning::leastRecalledBytes);
     if (commons_.freeBytes() <= Tuning::pocketBytes) {
         return false;
     }
     if (asker.spareBytes() >= Tuning::leastRecalledBytes) {
-        asker.giveUp(Tuning::leastRecalledBytes, unknownSize);
+        asker.giveUp(Tuning::leastRecalledBytes, unbounded);
     }
     commons_.withPolicy([](SharingPolicy& policy) { policy.noteLimit(); });
     return true;

@@ -26,6 +26,9 @@ public:
     /// The same for all large holes, whoever may want them back. True if the commons then has any memory.
     bool recallAtLimit(Lane& asker);
 
+    /// Brings holes of at least `least` from the lanes whose work has ended, up to `bytes` from each.
+    void recallUntouched(std::size_t least, std::size_t bytes);
+
     /// Calls `attempt(lane)` until it returns true, and returns that lane. No block changes lanes meanwhile.
     template <class Attempt> Lane* findLane(Attempt attempt) {
         const Mutex::Guard guard(mutex_);
@@ -42,7 +45,9 @@ public:
     }
 
     /// For calls that ask timelines, and so must hold no lock. Any of these may retire meanwhile.
-    [[nodiscard]] std::vector<Lane*> lanes();
+    [[nodiscard]] std::vector<Lane*> lanes() {
+        return lanesIf([](const Lane& /*lane*/) { return true; });
+    }
 
     /// If all its lanes have retired, passes its memory and blocks to `heir` and returns true. It must then be
     /// destroyed.
@@ -65,7 +70,11 @@ private:
     bool retireClosedLocked() MILA_REQUIRES(mutex_);
     bool collectOrphans();
     bool recallFromIdle(const Lane& asker);
-    std::size_t recall(const Lane& asker, std::size_t least);
+    bool recallHoles(const Lane& asker, std::size_t least);
+    std::vector<Lane*> lanesIf(const std::function<bool(Lane&)>& chosen);
+
+    /// Has each lender end its deferred frees and `giveUp` holes. True if any memory came to the commons.
+    static bool recall(const std::vector<Lane*>& lenders, const std::function<std::size_t(Lane&)>& giveUp);
 
     LaneStore* store_;
     Commons commons_;

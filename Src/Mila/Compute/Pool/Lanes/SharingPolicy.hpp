@@ -3,7 +3,6 @@
 #include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
-
 #include <bit>
 #include <utility>
 
@@ -24,15 +23,14 @@ public:
         bool followsAnother = false; ///< It got memory that is busy on a timeline which it follows.
     };
 
-    [[nodiscard]] bool shares() const noexcept { return keptSize_ != unknownSize; }
+    [[nodiscard]] bool shares() const noexcept { return keptSize_ != unbounded; }
 
     /// Larger blocks are loans.
     [[nodiscard]] std::size_t keptSize() const noexcept { return keptSize_; }
 
     /// If loans also came from their lanes' own holes, the layout of the commons would depend on theirs, and not
-    /// repeat. Where
-    /// lanes overlap freely it does not anyway.
-    [[nodiscard]] std::size_t largestInOwnHoles() const noexcept { return overlapsFreely() ? unknownSize : keptSize_; }
+    /// repeat. Where lanes overlap freely it does not anyway.
+    [[nodiscard]] std::size_t largestInOwnHoles() const noexcept { return overlapsFreely() ? unbounded : keptSize_; }
 
     /// The smallest hole that is worth taking from a lane, when the commons holds so much. Taking the small ones that
     /// lanes keep would change the layout each time, so that it never repeated.
@@ -51,8 +49,7 @@ public:
     }
 
     /// Whether to stitch rather than grow, for a block of `size`. Lanes that overlap may never repeat a layout, and so
-    /// never
-    /// stop stitching. So they have a budget, unless their order keeps the pool tight.
+    /// never stop stitching. So they have a budget, unless their order keeps the pool tight.
     [[nodiscard]] bool prefersStitching(std::size_t size, std::size_t held, std::size_t peakLive) const noexcept {
         return !shares() ||
                (!atLimit() && (!paysForStitches(held, peakLive) || stitchBudget_ >= stitchCost(size, held)));
@@ -86,7 +83,6 @@ public:
         loanBudget_ = std::min(loanBudget_ + earned, Tuning::loanBudget);
         stitchBudget_ = std::min(stitchBudget_ + earned, Tuning::stitchBudget);
         orderedFor_ = std::max<std::int64_t>(orderedFor_ - earned, 0);
-
         atLimitFor_ = std::max<std::int64_t>(atLimitFor_ - earned, 0);
     }
 
@@ -97,7 +93,7 @@ public:
         orderedFor_ = loan.followsAnother ? Tuning::allocationsInOrder : orderedFor_;
 
         if (loansInRow_ >= Tuning::loansOfLoneLane && !atLimit()) {
-            keptSize_ = unknownSize;
+            keptSize_ = unbounded;
         } else if (loanBudget_ -= threadsOverlap_ ? Tuning::contendedLoanCost : Tuning::loanCost; loanBudget_ <= 0) {
             threadsOverlap_ = interleaved_ * Tuning::interleavedShare > loans_ ||
                               (threadsOverlap_ && loans_ < Tuning::loansToJudgeThreads);
@@ -142,13 +138,13 @@ private:
         return size > held / Tuning::weightyShare ? Tuning::cheapestStitch : Tuning::dearestStitch;
     }
 
-    std::size_t keptSize_ = unknownSize;
+    std::size_t keptSize_ = unbounded;
     std::int64_t loanBudget_ = Tuning::loanBudget;
     std::int64_t stitchBudget_ = Tuning::stitchBudget;
     std::size_t stitchedBytes_ = 0;
     std::size_t stitchesAtLimit_ = 0;
-    bool stitchedWhileTight_ = false;
-    std::size_t peakAtStitch_ = 0;
+    bool stitchedWhileTight_ = false; ///< The last stitch came at a steady peak, and cost nothing from the budget.
+    std::size_t peakAtStitch_ = 0; ///< The live peak at the last stitch.
     bool stitchedAtSamePeak_ = false; ///< So it is not only the growth of the workload that asks for stitches.
 
     std::int64_t orderedFor_ = 0; ///< This and the next count allocations down.

@@ -108,7 +108,7 @@ void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) 
         }
     });
     const Space::Guard guard(space.lock);
-    auto runs = space.arena().largestRuns(source_->shape().granularity, unknownSize, filter);
+    auto runs = space.arena().largestRuns(source_->shape().granularity, unbounded, filter);
     std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the pages before.
     for (const Run& run : runs) {
         for (const Span pages : pages_.wholePages(run, true)) {
@@ -118,7 +118,7 @@ void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) 
         }
     }
     for (const Run& run :
-         discard ? space.arena().largestRuns(Tuning::leastTrimmedBytes, unknownSize, filter) : std::vector<Run>()) {
+         discard ? space.arena().largestRuns(Tuning::leastTrimmedBytes, unbounded, filter) : std::vector<Run>()) {
         source_->discard(run.address, run.size);
     }
 }
@@ -170,7 +170,7 @@ void Growth::awaitReleases() const {
     }
 }
 
-void Growth::releaseAll(Stitches& stitches, std::set<Address> lost) noexcept {
+void Growth::releaseAll(Stitches& stitches) noexcept {
     {
         const Mutex::Guard guard(mutex_);
         retired_.splice(retired_.end(), stitches);
@@ -178,10 +178,13 @@ void Growth::releaseAll(Stitches& stitches, std::set<Address> lost) noexcept {
             pages_.unstitch(retired_.front());
         }
         pages_.release({0, std::numeric_limits<Address>::max()});
-        const Mutex::Guard noting(lostMutex_);
-        lost_.merge(lost);
     }
     unreserveEmptyRanges();
+}
+
+void Growth::noteLost(std::set<Address> lost) noexcept {
+    const Mutex::Guard guard(lostMutex_);
+    lost_.merge(lost);
 }
 
 bool Growth::forgetLost(Address address) noexcept {

@@ -21,6 +21,11 @@ public:
 
         /// Memory is short, so nothing is rounded up.
         [[nodiscard]] bool tight() const noexcept { return search.effort == Arena::Effort::exhaustive; }
+
+        /// How much must lie in one piece.
+        [[nodiscard]] std::size_t size() const noexcept {
+            return tight() ? search.size : Arena::footprint(search.size);
+        }
     };
 
     static std::unique_ptr<Growth> forSource(PageSource& source);
@@ -60,10 +65,13 @@ public:
     /// The work that retired stitches still wait for.
     std::vector<Fence> retiredFences();
 
-    /// Returns everything to the source, used or not. `lost` addresses are never used again.
-    void releaseAll(Stitches& stitches, std::set<Address> lost) noexcept;
+    /// Returns everything to the source, used or not.
+    void releaseAll(Stitches& stitches) noexcept;
 
-    /// Whether a block was live there at `releaseAll`. It is true once.
+    /// Notes the addresses of live blocks that are about to be released. They are not used again until they are freed.
+    void noteLost(std::set<Address> lost) noexcept;
+
+    /// Whether a lost block was there. It is true once.
     bool forgetLost(Address address) noexcept;
 
     /// Waits for ranges that other threads are returning.
@@ -111,7 +119,7 @@ protected:
     Stitches retired_ MILA_GUARDED_BY(mutex_);
 
 private:
-    std::atomic<std::size_t> limit_{unknownSize};
+    std::atomic<std::size_t> limit_{unbounded};
     std::atomic<std::size_t> rangesInFlight_{0};
     Mutex lostMutex_;
     std::set<Address> lost_ MILA_GUARDED_BY(lostMutex_);

@@ -54,7 +54,7 @@ private:
 Block* PageGrowth::makeRoom(Space& space, const Need& need) {
     const Arena::Search& search = need.search;
     const std::size_t granularity = source_->shape().granularity;
-    const std::size_t size = need.tight() ? search.size : Arena::footprint(search.size);
+    const std::size_t size = need.size();
     const bool stitching =
         stitches_ && (need.mayStitch || need.tight()) && search.size > granularity && search.size >= Tuning::smallBytes;
     Reservation reservation(space);
@@ -66,13 +66,13 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
         }
         const auto range = space.growsInto_.lock();
         const auto runs = space.arena().largestRuns(stitching ? granularity / 2 : size,
-                                                    need.tight() ? unknownSize : 2 * size, *search.filter);
+                                                    need.tight() ? unbounded : 2 * size, *search.filter);
         if (!runs.empty() && runs.back().size >= size) { // The search had given up before it.
             return space.arena().take({runs.back()}, search);
         }
 
         plan = GrowthPlan::of(pages_, runs, {{range ? range->top : 0, 0}, range.get()}, size,
-                              !stitching     ? unknownSize
+                              !stitching     ? unbounded
                               : need.tight() ? 0
                                              : held() / Tuning::negligibleShare);
         if (plan.missing > limit() - std::min(limit(), held())) {
@@ -84,7 +84,7 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
 }
 
 Block* PageGrowth::carryOut(GrowthPlan plan, Reservation& reservation, Space& space, const Need& need) {
-    const std::size_t size = need.tight() ? need.search.size : Arena::footprint(need.search.size);
+    const std::size_t size = need.size();
     const std::size_t floor =
         need.tight() ? 0 : stepFor(space.bytes(), Tuning::growthShareForPages, Tuning::usualGrowthBytes);
     std::weak_ptr<Range> target = (Space::Guard(space.lock), space.growsInto_);
@@ -107,7 +107,7 @@ Block* PageGrowth::carryOut(GrowthPlan plan, Reservation& reservation, Space& sp
         plan.tail = sameRange ? Span{plan.tail.address, plan.tail.size + grown.size} : grown;
     }
     if (plan.tail.size < size) {
-        space.evictStitches(source_->addressRoom().value_or(unknownSize) / Tuning::stitchShareOfAddresses, retired_);
+        space.evictStitches(source_->addressRoom().value_or(unbounded) / Tuning::stitchShareOfAddresses, retired_);
         unmapRetired();
         made = pages_.stitch(StitchPlan(pages_, plan.holes, plan.tail).pieces(pages_, size));
     }
