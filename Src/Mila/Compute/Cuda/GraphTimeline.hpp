@@ -23,8 +23,8 @@ struct CaptureInfo {
 class GraphTimeline final : public Timeline {
 public:
     /// `earlier` holds what the stream had queued before.
-    GraphTimeline(std::shared_ptr<Timeline> earlier, std::uint64_t partition)
-        : earlier_(std::move(earlier)), partition_(partition) {}
+    GraphTimeline(std::shared_ptr<Timeline> earlier, std::uint64_t partition, bool owned)
+        : earlier_(std::move(earlier)), partition_(partition), owned_(owned) {}
 
     /// Notes how far the stream has come, and makes sure that it follows where it was at the last call. It may not, if
     /// its handle has passed to another stream or the program has set its dependencies.
@@ -38,6 +38,7 @@ public:
     void end(bool launchesMayRun) noexcept;
 
     [[nodiscard]] std::uint64_t partition() const noexcept override { return partition_; }
+    [[nodiscard]] bool keepsLayout() const noexcept override { return owned_; }
     [[nodiscard]] Timeline* continues() const noexcept override { return earlier_.get(); }
 
 private:
@@ -45,6 +46,7 @@ private:
 
     std::shared_ptr<Timeline> earlier_;
     std::uint64_t partition_;
+    bool owned_;
     std::atomic<Ticket> lastLaunch_{0}; ///< Of all work.
     std::mutex mutex_; ///< Guards the rest.
     cuuint64_t capture_ = 0;

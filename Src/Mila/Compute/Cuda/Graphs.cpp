@@ -30,7 +30,7 @@ std::shared_ptr<GraphTimeline> GraphMemory::timelineOf(CUstream stream, Timeline
     }
     lock.unlock();
     auto fresh = std::make_shared<GraphTimeline>(
-        own != nullptr ? own->shared_from_this() : KnownStreams::beforeCapture(stream), partition_);
+        own != nullptr ? own->shared_from_this() : KnownStreams::beforeCapture(stream), partition_, owned_);
     lock.lock();
     return timelines_.emplace(key, std::move(fresh)).first->second;
 }

@@ -12,7 +12,8 @@ namespace Mila::Dnn::Compute::Detail {
 /// CUDA may destroy it on a thread of its own, where no CUDA call is allowed.
 class GraphMemory {
 public:
-    GraphMemory() = default;
+    /// If `owned`, the program decides when it ends, not CUDA. Launches may then still run, and its layout is kept.
+    explicit GraphMemory(bool owned = false) noexcept : outlivedByLaunches(owned), owned_(owned) {}
     GraphMemory(const GraphMemory&) = delete;
     GraphMemory& operator=(const GraphMemory&) = delete;
     ~GraphMemory();
@@ -23,17 +24,21 @@ public:
     /// An event that lives as long as the graph. Needs the context current.
     CUevent makeEvent(const Context& context);
 
+    /// The number of its partition in each pool.
+    [[nodiscard]] std::uint64_t partition() const noexcept { return partition_; }
+
     /// Ends the timelines early.
     void end() noexcept;
 
     /// Whether launches may still run when the last owner lets go.
-    std::atomic<bool> outlivedByLaunches{false};
+    std::atomic<bool> outlivedByLaunches;
 
 private:
     /// A handle, with its `Stream`'s timeline, and the thread if it means another stream in each.
     using Key = std::tuple<CUstream, const Timeline*, std::thread::id>;
 
     std::uint64_t partition_ = Timeline::uniqueNumber();
+    bool owned_;
     std::mutex mutex_;
     std::map<Key, std::shared_ptr<GraphTimeline>> timelines_;
     std::list<std::pair<const Context*, CUevent>> events_;

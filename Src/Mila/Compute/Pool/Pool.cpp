@@ -90,6 +90,11 @@ template <class Attempt> void* Pool::allocateBy(std::size_t bytes, Timeline& tim
     const ScopeExit atEnd([&lane] { lane.leave(); });
     void* pointer = nullptr;
     untilHandlerGivesUp(bytes, [&] { return (pointer = attempt(lane)) != nullptr; });
+    noteAllocation(lane, pointer, bytes, timeline);
+    return pointer;
+}
+
+void Pool::noteAllocation(Lane& lane, void* pointer, std::size_t bytes, const Timeline& timeline) {
     context_.usage.watch(lane.account());
     if (context_.recorded) {
         processWide<Recorder>().allocated(name(), pointer, bytes, timeline);
@@ -97,7 +102,20 @@ template <class Attempt> void* Pool::allocateBy(std::size_t bytes, Timeline& tim
             followRecording();
         }
     }
-    return pointer;
+}
+
+void* Pool::allocateAt(void* pointer, std::size_t bytes, Timeline& timeline) {
+    if (bytes - 1 >= capacity_ || toAddress(pointer) % alignment_ != 0 || !reusesMemory()) {
+        return nullptr;
+    }
+    Lane& lane = enter(timeline);
+    const ScopeExit atEnd([&lane] { lane.leave(); });
+    lane.collect();
+    void* block = lane.allocateAt(toAddress(pointer), {bytes, roundUp(bytes, alignment_)});
+    if (block != nullptr) {
+        noteAllocation(lane, block, bytes, timeline);
+    }
+    return block;
 }
 
 void* Pool::allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait) {
@@ -209,6 +227,7 @@ MemoryStatistics Pool::statistics() {
     result.peakHeldBytes = std::max(growth_->peakHeld(), result.heldBytes);
     result.driverCalls = source_->driverCalls();
     result.invalidFrees = invalidFrees_;
+    result.timesAtLimit = supplier_.timesAtLimit();
     result.mappings = growth_->mappings();
     return result;
 }
@@ -229,6 +248,13 @@ void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit
                 [&](void* pointer, std::size_t bytes, const Timeline& /*timeline*/) { visit(pointer, bytes); });
         });
     }
+}
+
+std::vector<Span> Pool::piecesOf(const void* pointer) {
+    std::vector<Span> pieces;
+    partitions_.findHome(toAddress(pointer), nullptr,
+                         [&](Lane& lane) { return !(pieces = lane.piecesAt(toAddress(pointer))).empty(); });
+    return pieces;
 }
 
 void Pool::validate() {

@@ -68,6 +68,10 @@ public:
     /// only a call that `mayWait` waits for all work.
     void* allocate(std::size_t bytes, std::size_t alignment, Timeline& timeline, bool mayWait = false);
 
+    /// The block that was at that address before, again. Null unless its memory is free for `timeline`, as it stays
+    /// for one that keeps its layout.
+    void* allocateAt(void* pointer, std::size_t bytes, Timeline& timeline);
+
     /// Frees a block after the work queued on `timeline` and on its own. Never waits for the device.
     /// A pointer that is not live, or a wrong size, is reported and ignored.
     void deallocate(void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
@@ -120,6 +124,7 @@ public:
 
     [[nodiscard]] MemoryStatistics statistics();
     [[nodiscard]] std::size_t heldBytes() const noexcept { return growth_->held(); }
+    [[nodiscard]] std::size_t heldBytes(std::uint64_t partition) { return partitions_.bytesOf(partition); }
     void resetPeaks();
 
     /// Roughly how much host memory the pool's own records take.
@@ -127,6 +132,14 @@ public:
 
     /// Calls `visit(pointer, bytes)` for each live block. `visit` must not call the pool.
     void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
+
+    /// The addresses of all held memory, by the number of its partition. Each live block lies within one span.
+    [[nodiscard]] std::map<std::uint64_t, std::vector<Detail::Span>> survey() { return partitions_.survey(); }
+
+    /// The spans of pages that a live block stands for: itself, unless it is stitched. Empty for any other address.
+    [[nodiscard]] std::vector<Detail::Span> piecesOf(const void* pointer);
+
+    void watchPages(Detail::PageWatcher watcher) { growth_->watchPages(std::move(watcher)); }
 
     /// Throws `std::logic_error` if the pool's records contradict each other. No other call may be under way.
     void validate();
@@ -155,6 +168,7 @@ private:
     Lane& enter(Timeline& timeline);
     template <class Attempt> void* allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt);
     template <class Attempt> void untilHandlerGivesUp(std::size_t bytes, const Attempt& attempt);
+    void noteAllocation(Lane& lane, void* pointer, std::size_t bytes, const Timeline& timeline);
     void free(Lane::Free call) noexcept;
     void followRecording() noexcept;
     void beforeFork() noexcept;

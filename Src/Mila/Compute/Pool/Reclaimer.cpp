@@ -133,6 +133,7 @@ void Reclaimer::releaseIdle() {
     releaseUnused(false);
 }
 
+// Only one whose end CUDA reports, which it does late.
 bool Reclaimer::pollFindsAGraphInTheWay() {
     std::vector<Fence> fences;
     for (const auto& partition : partitions_->all()) {
@@ -144,7 +145,9 @@ bool Reclaimer::pollFindsAGraphInTheWay() {
             }
         }
     }
-    return std::ranges::count(fences, Timeline::Progress::blocked, &Fence::poll) != 0;
+    return std::ranges::count_if(fences, [](const Fence& fence) {
+               return fence.poll() == Timeline::Progress::blocked && !fence.timeline->keepsLayout();
+           }) != 0;
 }
 
 bool Reclaimer::reclaim(std::size_t leastHole, const std::function<bool()>& enough) {

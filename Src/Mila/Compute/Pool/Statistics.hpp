@@ -18,6 +18,7 @@ struct MemoryStatistics {
     std::uint64_t driverCalls = 0; ///< Calls that took, mapped or returned memory.
     std::uint64_t invalidFrees = 0; ///< Frees that were reported and ignored.
     std::size_t mappings = 0; ///< Pages, and their second mappings in stitches.
+    std::uint64_t timesAtLimit = 0; ///< Allocations for which the pool could not simply grow.
 
     /// Peak held over peak live, minus one.
     [[nodiscard]] double waste() const noexcept {

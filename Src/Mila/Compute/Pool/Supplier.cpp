@@ -8,8 +8,11 @@ void* Supplier::allocate(const Call& call) {
     reclaimer_->collect(call.lane, call.mayWait);
     void* pointer = growth_->reusesMemory() ? reuse(call) : nullptr;
     pointer = pointer != nullptr ? pointer : grow(call, Effort::thorough);
-    if (pointer != nullptr || cannotFit(call.request.bytes)) {
+    if (pointer != nullptr) {
         return pointer;
+    }
+    if (++timesAtLimit_; cannotFit(call.request.bytes)) {
+        return nullptr;
     }
     if (pointer = growth_->reusesMemory() ? atLimit(call) : nullptr; pointer == nullptr) {
         reclaimer_->releaseUntil([&] { return (pointer = findOrGrow(call, Effort::exhaustive)) != nullptr; });
@@ -66,7 +69,7 @@ void* Supplier::grow(const Call& call, Effort effort) {
     Commons& commons = lane.partition().commons();
     const std::size_t size = call.request.size;
     const SharingPolicy policy = commons.withPolicy([](const SharingPolicy& now) { return now; });
-    const bool loan = growth_->reusesMemory() &&
+    const bool loan = growth_->reusesMemory() && !lane.keepsLayout() &&
                       (size > policy.keptSize() || (size < Tuning::smallBytes && lane.bytes() < Tuning::pocketBytes));
     const auto filter = commons.filterFor(lane.follower());
     const Growth::Need need{

@@ -25,6 +25,8 @@ public:
     void* allocateExtensible(const Call& call, std::size_t capacity);
     bool extend(Lane& lane, Block* block, std::size_t bytes);
 
+    [[nodiscard]] std::uint64_t timesAtLimit() const noexcept { return timesAtLimit_; }
+
 private:
     void* reuse(const Call& call);
     bool bringPages(const Call& call);
@@ -44,6 +46,7 @@ private:
     Growth* growth_;
     Reclaimer* reclaimer_;
     std::size_t granularity_;
+    std::atomic<std::uint64_t> timesAtLimit_{0};
 };
 
 } // namespace Mila::Dnn::Compute::Detail

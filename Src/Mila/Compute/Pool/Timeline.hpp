@@ -117,6 +117,10 @@ public:
     [[nodiscard]] virtual std::uint64_t partition() const noexcept { return 0; }
     [[nodiscard]] bool replays() const noexcept { return partition() != 0; }
 
+    /// Whether it has an owner who says when it closes, and may ask for a freed block's address again. Its lane then
+    /// keeps all its memory and stitches.
+    [[nodiscard]] virtual bool keepsLayout() const noexcept { return false; }
+
     /// For a graph: what holds the work that its stream had queued before the capture.
     [[nodiscard]] virtual Timeline* continues() const noexcept { return nullptr; }
 

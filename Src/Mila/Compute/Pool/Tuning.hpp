@@ -49,11 +49,21 @@ inline constexpr std::size_t growthShareForPages = 1024;
 inline constexpr std::size_t growthShareForSegments = 64;
 inline constexpr std::size_t usualGrowthBytes = 6 * mebibyte;
 
+/// The end of a segment that is too short for the next block is lost. So where segments can have any size, a heap
+/// beyond this size gives a block one of its own, unless so many fit into a step.
+inline constexpr std::size_t leastPackedHeapBytes = 64 * mebibyte;
+inline constexpr std::size_t leastBlocksInSegment = 32;
+inline constexpr std::size_t growthShareForFineSegments = 256;
+
 /// A stitch that saves less than this share of the pool is not worth its mappings.
 inline constexpr std::size_t negligibleShare = 1024;
 
 /// From this growth on, the device is first asked whether it has the room. Asking takes about as long as one page.
 inline constexpr std::size_t growthWorthAsking = 64 * mebibyte;
+
+/// Once the host has said how much room it has, this share of it is pinned without asking again, up to a bound.
+inline constexpr std::size_t unaskedShareOfRoom = 16;
+inline constexpr std::size_t mostUnaskedBytes = 128 * mebibyte;
 
 /// Beyond this many ranges, as with hundreds of graphs, ranges of the device's size would use up the address space.
 inline constexpr std::size_t mostRoomyRanges = 64;

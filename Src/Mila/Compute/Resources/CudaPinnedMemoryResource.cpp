@@ -1,5 +1,5 @@
-#include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Platform/SharedPages.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
 
@@ -11,7 +11,8 @@ using namespace Detail;
 /// Segments that the driver allocates. One copy cannot span two, so they never merge.
 class DriverPinned : public CudaSource {
 public:
-    DriverPinned() : CudaSource(allocating(System::totalMemory())) {}
+    explicit DriverPinned(std::size_t granularity = usualGranularity)
+        : CudaSource(allocating(System::totalMemory(), granularity)) {}
 
     Address reserve(std::size_t bytes) override {
         checkAvailable(bytes);
@@ -28,26 +29,32 @@ public:
     std::optional<std::size_t> freeBytes() override { return System::availableMemory(); }
 
 protected:
-    // The kernel would end a process instead of refusing.
-    static void checkAvailable(std::size_t bytes) {
-        if (bytes > System::availableMemory().value_or(bytes)) {
-            throw std::bad_alloc();
+    // The kernel would end a process instead of refusing. Asking takes as long as pinning a few MiB, so one answer
+    // serves for a part of the room that it shows.
+    void checkAvailable(std::size_t bytes) {
+        if (bytes > unasked_) {
+            const std::size_t room = System::availableMemory().value_or(unbounded);
+            if (bytes > room) {
+                throw std::bad_alloc();
+            }
+            unasked_ = bytes + std::min((room - bytes) / Tuning::unaskedShareOfRoom, Tuning::mostUnaskedBytes);
         }
+        unasked_ -= bytes;
     }
+
+private:
+    std::size_t unasked_ = 0; ///< A pool reserves on one thread at a time.
 };
 
-/// Huge pages that several threads fault in, and the driver then locks: several times as fast.
+/// Huge pages that several threads fault in, and the driver then locks: several times as fast, and in any size.
 class RegisteredPages final : public DriverPinned {
 public:
+    RegisteredPages() : DriverPinned(System::pageBytes) {}
+
     Address reserve(std::size_t bytes) override {
         checkAvailable(bytes);
-        auto* start = static_cast<std::byte*>(System::reserve(bytes));
-        ScopeExit rollback([&] { System::unreserve(start, bytes); });
-        System::commitShared(start, bytes);
-        forEachChunk(bytes, System::hugePageBytes,
-                     [start](std::size_t offset, std::size_t /*count*/, std::size_t /*thread*/) {
-                         System::populateShared(start + offset);
-                     });
+        std::byte* start = pages_->take(bytes);
+        ScopeExit rollback([&] { pages_->give(start, bytes); });
         checkAllocation(
             call()->MemHostRegister(start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
             "cuMemHostRegister");
@@ -57,15 +64,18 @@ public:
 
     void unreserve(Address address, std::size_t bytes) noexcept override {
         countCalls();
-        dispose([=, owner = context()] {
+        dispose([=, owner = context(), pages = pages_] {
             const CUresult result =
                 owner->alive() ? ContextScope(*owner)->MemHostUnregister(toPointer(address)) : CUDA_SUCCESS;
             if (result == CUDA_SUCCESS) {
-                System::unreserve(toPointer(address), bytes);
+                pages->give(static_cast<std::byte*>(toPointer(address)), bytes);
             }
             return result;
         });
     }
+
+private:
+    std::shared_ptr<SharedPages> pages_ = std::make_shared<SharedPages>();
 };
 
 CudaPool::Recipe pinnedRecipe(const CudaDeviceProps& props) {

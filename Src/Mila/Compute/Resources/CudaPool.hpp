@@ -75,6 +75,7 @@ public:
     static void clearBacklogs() noexcept;
 
     [[nodiscard]] Pool& pool() noexcept { return pool_; }
+    [[nodiscard]] Pool& startedPool() { return enter(), pool_; }
     [[nodiscard]] int device() const noexcept { return device_; }
 
 private:

@@ -95,6 +95,9 @@ public:
     /// The same for every device that can, where `cudaDeviceEnablePeerAccess` alone would not do.
     void enablePeerAccess() const { cuda_->allowPeersAsCudaMallocWould(); }
 
+    /// As `pool`, with the device's context made, so that it can allocate on a timeline of the caller's own.
+    [[nodiscard]] Pool& startedPool() const { return cuda_->startedPool(); }
+
     /// The ordinal of the device whose pool this is.
     [[nodiscard]] int device() const noexcept { return cuda_->device(); }
 

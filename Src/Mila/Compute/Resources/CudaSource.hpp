@@ -37,10 +37,12 @@ public:
     std::optional<std::size_t> addressRoom() override { return System::addressRoom(); }
 
 protected:
+    static constexpr std::size_t usualGranularity = 2 * mebibyte;
+
     /// The shape of a source whose `reserve` allocates.
-    static Shape allocating(std::size_t capacity) {
+    static Shape allocating(std::size_t capacity, std::size_t granularity = usualGranularity) {
         return {.layout = checking() ? Layout::exact : Layout::segments,
-                .granularity = checking() ? 1 : 2 * mebibyte,
+                .granularity = checking() ? 1 : granularity,
                 .capacity = capacity,
                 .releaseWaits = true,
                 .lostInFork = true};

@@ -84,8 +84,7 @@ void StitchCache::add(Stitches& stitches) noexcept {
 }
 
 void StitchCache::evict(std::size_t mostBytes, Stitches& evicted) noexcept {
-    while (mappedBytes_ > mostBytes || stitches_.size() >= Tuning::mostStitches ||
-           mappedPages_ >= Tuning::mostStitchedPages) {
+    while (mappedBytes_ > mostBytes || full()) {
         const auto age = [](const Stitch& stitch) { return std::pair(stitch.piecesInUse != 0, stitch.lastUse); };
         const auto oldest = std::ranges::min_element(stitches_, {}, age);
         if (oldest->piecesInUse != 0) {

@@ -62,6 +62,19 @@ public:
     /// Takes all of these, used or not.
     void add(Stitches& stitches) noexcept;
 
+    [[nodiscard]] bool full() const noexcept {
+        return stitches_.size() >= Tuning::mostStitches || mappedPages_ >= Tuning::mostStitchedPages;
+    }
+
+    /// Calls `visit` on each stitched block.
+    template <class Visitor> void forEachUsed(Visitor visit) const {
+        for (const Stitch& stitch : stitches_) {
+            if (stitch.piecesInUse != 0) {
+                visit(stitch.pieces.front().block);
+            }
+        }
+    }
+
     /// Moves idle stitches to `evicted`, least recently used first, while it is full or maps more than `mostBytes`.
     void evict(std::size_t mostBytes, Stitches& evicted) noexcept;
 

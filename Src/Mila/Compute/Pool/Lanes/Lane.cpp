@@ -12,6 +12,7 @@ void Lane::open(Timeline& timeline, Kind kind, Partition& partition, Commons& co
     context_->usage.open(account_);
     timeline_ = timeline.shared_from_this();
     kind_ = kind;
+    keepsLayout_ = timeline.keepsLayout();
     inOrder_ = context_->inOrder && kind != Kind::streamless;
     partition_ = &partition;
     commons_ = &commons;
@@ -133,6 +134,15 @@ void Lane::forEachLive(const std::function<void(void*, std::size_t, const Timeli
                       MILA_UNCHECKED_LOCKS { visit(toPointer(block.key), block.requested, timelineOf(block)); });
     slabs_.forEachLive([&](Address key, std::size_t bytes)
                            MILA_UNCHECKED_LOCKS { visit(toPointer(key), bytes, *timeline_); });
+}
+
+std::vector<Span> Lane::piecesAt(Address key) {
+    std::vector<Span> pieces;
+    const Guard guard(lock);
+    if (Block* block = *live_.find(key)) {
+        forEachPiece(block, [&](const Block* piece) { pieces.push_back(*piece); });
+    }
+    return pieces;
 }
 
 void Lane::shrinkRecords() noexcept {

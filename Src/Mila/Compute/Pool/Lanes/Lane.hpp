@@ -114,6 +114,9 @@ public:
     /// From its own memory, or else from the commons. Null if neither has room.
     void* allocate(const Request& request, Arena::Effort effort);
 
+    /// The block at that address, as it was there before. Null unless that memory is free for this lane.
+    void* allocateAt(Address key, const Request& request);
+
     /// Makes a used block live: one of its own arena, or if `loan` one of the commons'.
     void* adopt(Block* block, const Request& request, bool loan);
 
@@ -163,6 +166,9 @@ public:
     /// `visit(pointer, bytes, timeline)` must not call the pool.
     void forEachLive(const std::function<void(void*, std::size_t, const Timeline&)>& visit);
 
+    /// Where the memory of a block lies in its arena. Empty if it is not live here.
+    [[nodiscard]] std::vector<Span> piecesAt(Address key);
+
     void shrinkRecords() noexcept;
     [[nodiscard]] std::size_t metadataBytes() noexcept;
 
@@ -201,6 +207,8 @@ private:
     static bool hasSize(std::size_t requested, std::size_t bytes) noexcept {
         return requested == bytes || bytes == unknownSize;
     }
+
+    [[nodiscard]] bool borrows(std::size_t size) const noexcept { return commons_->lends(size) && !keepsLayout(); }
 
     [[gnu::always_inline]] Block* takeQuickly(std::size_t size) MILA_REQUIRES(lock) {
         return arena_ && commons_->allowsOwnHoles(size) ? arena_->takeQuickly(size) : nullptr;

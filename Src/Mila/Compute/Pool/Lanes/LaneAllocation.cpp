@@ -17,7 +17,7 @@ void* Lane::allocate(const Request& request, Arena::Effort effort) {
 }
 
 void* Lane::search(const Request& request, Arena::Effort effort) {
-    if (arena_ && (!commons_->lends(request.size) || effort == Arena::Effort::exhaustive)) {
+    if (arena_ && (!borrows(request.size) || effort == Arena::Effort::exhaustive)) {
         // The quick search of its own holes came before.
         const auto own = effort == Arena::Effort::quick ? Arena::Effort::thorough : effort;
         if (Block* block = arena_->take({request.size, account_.liveBytes.get() + deferred_.bytes(), own})) {
@@ -36,7 +36,7 @@ void* Lane::searchCommons(const Request& request, Arena::Effort effort) {
             return nullptr;
         }
         const Arena::Search wanted{request.size, commons_->lentBytes(), effort, &filter};
-        if (commons_->lends(request.size) || (!arena_ && allocations() < Tuning::loansBeforeHeap)) {
+        if (borrows(request.size) || (!arena_ && !keepsLayout() && allocations() < Tuning::loansBeforeHeap)) {
             if (block = commons_->take(wanted, follower()); block == nullptr) {
                 return nullptr;
             }
@@ -51,6 +51,21 @@ void* Lane::searchCommons(const Request& request, Arena::Effort effort) {
         }
     }
     return block->onLoan ? finish(block, request) : finishOwn(block, request);
+}
+
+void* Lane::allocateAt(Address key, const Request& request) {
+    const auto takeFrom = [&](Arena& arena, const SpanFilter& filter) {
+        const Arena::Search search{request.size, 0, Arena::Effort::exhaustive, &filter};
+        const Arena::Fit fit = arena.findAt(key, search);
+        return fit ? arena.take(fit, search) : nullptr;
+    };
+    const Guard guard(lock);
+    if (Block* block = arena_ ? takeFrom(*arena_, anySpan) : nullptr) {
+        return finishOwn(block, request);
+    }
+    const Guard shared(commons_->lock);
+    Block* block = !keepsLayout() ? takeFrom(commons_->arena(), commons_->filterFor(follower())) : nullptr;
+    return block != nullptr ? makeLive(borrow(block, request), request.bytes) : nullptr;
 }
 
 void* Lane::adopt(Block* block, const Request& request, bool loan) {
@@ -134,7 +149,8 @@ void Lane::keepForStitch(std::size_t size, std::size_t granularity) {
 std::size_t Lane::giveUp(std::size_t least, std::size_t bytes) {
     std::size_t given = 0;
     const Guard guard(lock);
-    const auto runs = arena_ ? arena_->largestRuns(least, bytes == unbounded ? 0 : bytes, anySpan) : std::vector<Run>();
+    const auto runs = arena_ && !keepsLayout() ? arena_->largestRuns(least, bytes == unbounded ? 0 : bytes, anySpan)
+                                               : std::vector<Run>();
     for (const Run& run : runs | std::views::reverse) {
         if (given < bytes && run.size >= least) {
             commons_->receive(*arena_, run, {timeline_.get(), lastFree_});
@@ -148,7 +164,7 @@ std::size_t Lane::giveUp(std::size_t least, std::size_t bytes) {
 std::size_t Lane::giveUpAll(std::size_t least) {
     const Guard guard(lock);
     releaseEmptySlabs();
-    if (!arena_) {
+    if (!arena_ || keepsLayout()) {
         return 0;
     }
     const std::size_t before = bytes();

@@ -45,6 +45,32 @@ bool Partitions::mergeClosed() {
            }) != 0;
 }
 
+std::size_t Partitions::bytesOf(std::uint64_t number) {
+    const Mutex::Guard guard(mutex_);
+    const auto known = others_.find(number);
+    if (known == others_.end()) {
+        return 0;
+    }
+    std::size_t bytes = known->second->commons().bytes();
+    known->second->forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
+    return bytes;
+}
+
+std::map<std::uint64_t, std::vector<Span>> Partitions::survey() {
+    const auto spansOf = [](Partition& partition) {
+        Survey survey;
+        partition.forEachLane([&](Lane& lane) { lane.survey(survey); });
+        partition.commons().survey(survey);
+        return survey.spans();
+    };
+    const Mutex::Guard guard(mutex_);
+    std::map<std::uint64_t, std::vector<Span>> spans{{0, spansOf(*main_)}};
+    for (const auto& [number, other] : others_) {
+        spans[number] = spansOf(*other);
+    }
+    return spans;
+}
+
 void Partitions::lockAll() noexcept MILA_UNCHECKED_LOCKS {
     mutex_.lock();
     main_->mutex().lock();

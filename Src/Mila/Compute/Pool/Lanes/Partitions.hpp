@@ -63,6 +63,12 @@ public:
     /// Merges the partitions whose timelines have all closed into the main one. True if there were any.
     bool mergeClosed();
 
+    /// What a partition other than the main one has, used or free.
+    [[nodiscard]] std::size_t bytesOf(std::uint64_t number);
+
+    /// The addresses of each partition's memory, by its number.
+    [[nodiscard]] std::map<std::uint64_t, std::vector<Span>> survey();
+
     [[nodiscard]] std::size_t metadataBytes();
 
     /// For a fork: takes and releases every lock of the lanes.

@@ -77,6 +77,11 @@ public:
     /// Waits for ranges that other threads are returning.
     void awaitReleases() const;
 
+    void watchPages(PageWatcher watcher) {
+        const Mutex::Guard guard(mutex_);
+        pages_.watch(std::move(watcher));
+    }
+
     /// Forgets what earlier requests have taught it.
     virtual void startAfresh() noexcept {}
 

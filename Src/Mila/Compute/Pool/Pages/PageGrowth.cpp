@@ -55,8 +55,6 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
     const Arena::Search& search = need.search;
     const std::size_t granularity = source_->shape().granularity;
     const std::size_t size = need.size();
-    const bool stitching =
-        stitches_ && (need.mayStitch || need.tight()) && search.size > granularity && search.size >= Tuning::smallBytes;
     Reservation reservation(space);
     GrowthPlan plan;
     {
@@ -64,6 +62,9 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
         if (Block* block = space.arena().take(search)) {
             return block;
         }
+        const bool mayStitch = need.mayStitch && !(space.keepsLayout() && space.arena().stitches().full());
+        const bool stitching =
+            stitches_ && (mayStitch || need.tight()) && search.size > granularity && search.size >= Tuning::smallBytes;
         const auto range = space.growsInto_.lock();
         const auto runs = space.arena().largestRuns(stitching ? granularity / 2 : size,
                                                     need.tight() ? unbounded : 2 * size, *search.filter);

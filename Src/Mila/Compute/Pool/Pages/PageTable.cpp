@@ -60,6 +60,14 @@ void PageTable::addPage(const std::shared_ptr<Range>& range, std::size_t bytes) 
     ++range->pages;
     mappings_.add(1);
     held_ += range->isMemory ? 0 : bytes;
+    watcher_(page->second, true);
+}
+
+void PageTable::watch(PageWatcher watcher) {
+    watcher_ = std::move(watcher);
+    for (const auto& [address, page] : pages_) {
+        watcher_(page, true);
+    }
 }
 
 void PageTable::hold(std::size_t bytes) noexcept { peakHeld_ = std::max(peakHeld(), held_ += bytes); }
@@ -114,6 +122,7 @@ void PageTable::release(Span span) noexcept {
             break;
         }
         assert(page.aliases == 0);
+        watcher_(page, false);
         source_->unmap(page.address, page.size);
         source_->destroy(page.handle);
         if (page.range->top == page.end()) {

@@ -28,6 +28,10 @@ struct Page : Span {
     std::size_t aliases = 0; ///< Stitches that map it.
 };
 
+/// Told of each page that is taken from the source, and with false of each that goes back. It runs under a lock of the
+/// pool's, so it must neither call the pool nor throw.
+using PageWatcher = std::function<void(Span page, bool taken)>;
+
 /// The physical memory that a pool holds, and where it is mapped. Not thread-safe, but for its figures.
 ///
 /// A call that throws has undone what it did.
@@ -75,6 +79,9 @@ public:
     Stitches stitch(std::span<const Span> pieces);
     void unstitch(const Stitch& stitch) noexcept;
 
+    /// Replaces the watcher, and tells it of the pages that there are.
+    void watch(PageWatcher watcher);
+
     /// Returns the bytes in pages.
     [[nodiscard]] std::size_t validate() const;
 
@@ -92,6 +99,7 @@ private:
 
     PageSource* source_;
     std::function<bool(Span)> forbidden_;
+    PageWatcher watcher_ = [](Span /*page*/, bool /*taken*/) {};
     std::map<Address, Page> pages_;
     std::vector<Range> emptyRanges_; ///< It has room for all ranges, so that releasing cannot fail.
     std::uint64_t rangesMade_ = 0;

@@ -25,8 +25,13 @@ private:
         const std::size_t size = Arena::footprint(need.search.size);
         const bool doubles = need.bloated && !mayRelease(need) && size > largestSegment_ &&
                              std::bit_ceil(size) <= source_->shape().capacity;
-        return std::max(doubles ? std::bit_ceil(size) : size,
-                        stepFor(heapBytes, Tuning::growthShareForSegments, Tuning::usualGrowthBytes));
+        if (doubles || heapBytes < Tuning::leastPackedHeapBytes ||
+            source_->shape().granularity >= Tuning::pocketBytes) {
+            const std::size_t step = stepFor(heapBytes, Tuning::growthShareForSegments, Tuning::usualGrowthBytes);
+            return roundUp(std::max(doubles ? std::bit_ceil(size) : size, step), Tuning::pocketBytes);
+        }
+        const std::size_t step = std::max(Tuning::pocketBytes, heapBytes / Tuning::growthShareForFineSegments);
+        return need.search.size >= std::max(Tuning::smallBytes, step / Tuning::leastBlocksInSegment) ? size : step;
     }
 
     Block* makeRoom(Space& space, const Need& need) override MILA_REQUIRES(mutex_) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Platform/BiasedLock.hpp>
-#include <Mila/Compute/Pool/Heap/Arena.hpp>
+#include <Mila/Compute/Pool/Heap/Survey.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -29,8 +29,18 @@ public:
 
     /// Moves idle stitches to `evicted`, until those that stay map at most `keptBytes`.
     void evictStitches(std::size_t keptBytes, Stitches& evicted) noexcept {
-        if (const Guard guard(lock); arena_) {
+        if (const Guard guard(lock); arena_ && !keepsLayout()) {
             arena_->stitches().evict(keptBytes, evicted);
+        }
+    }
+
+    /// Whether every address that a block has had in it must stay usable. Any thread may ask.
+    [[nodiscard]] bool keepsLayout() const noexcept { return keepsLayout_.load(std::memory_order_relaxed); }
+
+    /// Adds its memory to the survey.
+    void survey(Survey& survey) {
+        if (const Guard guard(lock); arena_) {
+            survey.add(*arena_);
         }
     }
 
@@ -48,6 +58,7 @@ protected:
     }
 
     std::unique_ptr<Arena> arena_ MILA_GUARDED_BY(lock);
+    std::atomic<bool> keepsLayout_{false};
 
 private:
     friend class PageGrowth;
