@@ -9,6 +9,7 @@ include_directories(.)
 
 # Each file whose name starts with Cuda is linked twice: with the simulation, and with the real runtime.
 file(GLOB hostSources CONFIGURE_DEPENDS */*Test.cpp Faults/*Faults.cpp Faults/*Stress.cpp)
+list(FILTER hostSources EXCLUDE REGEX "/Torch/[^/]*$")
 set(cudaSources ${hostSources})
 list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
 list(FILTER cudaSources INCLUDE REGEX "/Cuda[^/]*$")
@@ -148,12 +149,15 @@ include(Examples.cmake)
 
 find_program(PYTEST pytest)
 if(PYTEST)
-  add_test(NAME python COMMAND ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_snapshot.py)
+  add_test(NAME python COMMAND ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_snapshot.py
+           ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_switching_on.py)
   set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/Src/Python;MILA_PROGRAMS=${PROJECT_BINARY_DIR}/bin")
 else()
   message(STATUS "MilaCompute: no pytest; the Python tests are left out")
 endif()
 
 if(MILA_COMPUTE_PEERS)
+  include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
+  add_subdirectory(Torch)
   add_subdirectory(Benchmarks)
 endif()

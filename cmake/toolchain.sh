@@ -47,13 +47,19 @@ use_toolchain() {
     export PATH=$prefix/bin:$PATH
 }
 
-# The peers' headers and libraries, for the benchmarks and the PyTorch plug-in alone.
+# usage: install_wheels LIST FOLDER
+install_wheels() {
+    if ! cmp -s "$1" "$2/made-from.txt"; then
+        rm -rf "$2"
+        python -m pip install --quiet --no-deps --no-compile --target "$2" --requirement "$1" >&2
+        cp "$1" "$2/made-from.txt"
+    fi
+}
+
+# The peers' headers and libraries, for the benchmarks and the PyTorch plug-in alone. Their PyTorch is the oldest that
+# the plug-in is for, and the newest lies beside it.
 use_peers() {
     peers=$toolchains/peers
-    local list=$root/Tests/Benchmarks/peers.txt
-    if ! cmp -s "$list" "$peers/made-from.txt"; then
-        rm -rf "$peers"
-        python -m pip install --quiet --no-deps --no-compile --target "$peers" --requirement "$list" >&2
-        cp "$list" "$peers/made-from.txt"
-    fi
+    install_wheels "$root/Tests/Benchmarks/peers.txt" "$peers"
+    install_wheels "$root/Tests/Torch/newest.txt" "$peers/newest"
 }

@@ -1,8 +1,7 @@
 # MILA_COMPUTE_PEERS is a folder into which pip has put the wheels of peers.txt.
 set(peers ${MILA_COMPUTE_PEERS})
 set(TORCH_ROOT ${peers}/torch)
-include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
-add_subdirectory(${PROJECT_SOURCE_DIR}/Src/Python Python)
+mila_compute_add_torch(MilaTorch ${TORCH_ROOT})
 
 add_library(MilaRmm INTERFACE)
 target_include_directories(MilaRmm INTERFACE ${peers}/librmm/include/rapids) # Before the toolkit's older CCCL.

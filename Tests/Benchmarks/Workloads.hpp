@@ -97,8 +97,8 @@ inline double peakLive(const Trace& trace) {
     return static_cast<double>(peak);
 }
 
-/// Sizes from 256 bytes to 4 MiB, with 64 blocks live, all on one stream.
-inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
+/// Sizes from 256 bytes to `most`, with 64 blocks live, all on one stream.
+inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations, std::size_t most) {
     std::mt19937 random(stream);
     std::vector<Trace::Event> live;
     Trace trace;
@@ -109,7 +109,7 @@ inline Trace randomTrace(std::uint16_t stream, std::uint32_t allocations) {
             trace.events.emplace_back(live.back()).frees = true;
             live.pop_back();
         } else {
-            const std::uint64_t bytes = logUniformSize(random, 256, 4 * mebi);
+            const std::uint64_t bytes = logUniformSize(random, 256, most);
             trace.events.push_back(live.emplace_back(Trace::Event{bytes, block++, stream, false}));
         }
     }
@@ -146,7 +146,7 @@ void benchThreads(std::string_view name, std::uint16_t count, std::uint32_t allo
     for (std::uint16_t index = 0; index < count; ++index) {
         threads.push_back(std::async(std::launch::async, [&, index] {
             require(memory != "CPU " ? cudaSetDevice(0) : cudaSuccess);
-            const Trace trace = randomTrace(index, allocations);
+            const Trace trace = randomTrace(index, allocations, (memory == "large " ? 128 : 4) * mebi);
             std::vector<void*> pointers(allocations);
             std::vector<double> passes(5);
             std::ranges::generate(passes, [&] {
@@ -170,6 +170,7 @@ template <class Allocator> void benchOther(std::string_view name, std::string_vi
 /// For the allocators whose traces each get a process.
 template <class Allocator> void benchOnThreads(std::string_view name, std::uint32_t allocations = fewAllocations) {
     benchOther<Allocator>(name, "", allocations);
+    benchOther<Allocator>(name, "large ", fewAllocations);
 }
 
 /// For the other ways to reach our pool, which is as new after a trim.

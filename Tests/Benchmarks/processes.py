@@ -15,7 +15,7 @@ from typing import NamedTuple
 from targets import Tables
 
 READY = "ready\n"
-TURN_SECONDS = 120  # For a process to start, and again for its turn. One that hangs must not hold up the others.
+TURN_SECONDS = 180  # For a process to start, and again for its turn. One that hangs must not hold up the others.
 
 
 class Command(NamedTuple):

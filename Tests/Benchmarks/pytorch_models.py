@@ -11,15 +11,22 @@ import zlib
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
+import cupy
 import torch
 import torchvision
 import transformers as hf
+from pytorch_jobs import Layer, empty_cache
 
 Step = Callable[[int, int], torch.Tensor]  # From a batch size and a step's number to its result.
 CAP = 12 << 30
 SHAPES = 4
-ROUNDS = 16
-ALLOCATORS = ("Mila", "PyTorch", "PyTorch expandable")
+ROUNDS = 4
+ALLOCATORS = {
+    "Mila": "",
+    "PyTorch": "",
+    "PyTorch expandable": "expandable_segments:True",
+    "PyTorch async": "backend:cudaMallocAsync",
+}
 
 
 def llama() -> torch.nn.Module:
@@ -77,21 +84,58 @@ def generation() -> Step:
     return step
 
 
-def largest_batch(step: Step, fits: int) -> int:
-    """Bisect under the cap, with the two largest shapes."""
-    too_large = 8 * fits
-    torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.get_device_properties(0).total_memory)
-    fits = 0
+def two_towers() -> Step:
+    """Two transformers that run on a stream each, in both passes, and meet in a contrastive loss."""
+    towers = torch.nn.ModuleList(torch.nn.Sequential(*(Layer(768) for _ in range(4))) for _ in range(2))
+    streams = [torch.cuda.Stream() for _ in towers]
+
+    def loss(batch: int, number: int) -> torch.Tensor:
+        main, codes = torch.cuda.current_stream(), []
+        for tower, stream, length in zip(towers, streams, ((197, 145, 257, 170)[number % SHAPES], 77), strict=True):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                codes.append(tower(torch.randn(batch, length, 768)).mean(1))
+            codes[-1].record_stream(main)
+        for stream in streams:
+            main.wait_stream(stream)
+        return (codes[0] @ codes[1].T - torch.eye(batch)).square().mean()
+
+    return trainer(towers, loss)
+
+
+def distillation() -> Step:
+    """A wide teacher runs on a second stream, beside the student that learns its outputs."""
+    teacher = torch.nn.Sequential(torch.nn.Linear(512, 2048), Layer(2048), Layer(2048), torch.nn.Linear(2048, 512))
+    student, side = torch.nn.Sequential(*(Layer(512) for _ in range(4))), torch.cuda.Stream()
+
+    def loss(batch: int, number: int) -> torch.Tensor:
+        main, inputs = torch.cuda.current_stream(), torch.randn(batch, (384, 128, 512, 200)[number % SHAPES], 512)
+        side.wait_stream(main)
+        with torch.cuda.stream(side), torch.no_grad():
+            wanted = teacher(inputs)
+        inputs.record_stream(side)
+        made = student(inputs)
+        main.wait_stream(side)
+        wanted.record_stream(main)
+        return torch.as_tensor(made - wanted).square().mean()
+
+    return trainer(student, loss)
+
+
+def largest_batch(step: Step, usual: int) -> int:
+    """Bisect with the two largest shapes. The cap is a full card, since `cudaMallocAsync` keeps to no other."""
+    empty_cache()
+    ballast = cupy.cuda.runtime.malloc(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - CAP)
+    fits, too_large = 0, 8 * usual
     while too_large - fits > 1:
         batch, before = (fits + too_large) // 2, fits
-        gc.collect()
-        torch.cuda.empty_cache()
+        empty_cache()
         with contextlib.suppress(torch.OutOfMemoryError):
             for number in (0, 2):
                 step(batch, number)
             fits = batch
         too_large = too_large if fits != before else batch
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    cupy.cuda.runtime.free(ballast)
     return fits
 
 
@@ -104,21 +148,19 @@ class Worker:
     @staticmethod
     def start(allocator: str) -> None:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        if allocator == "PyTorch expandable":
-            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         if allocator == "Mila":
             import mila_compute
 
             mila_compute.use_in_pytorch()
         torch.use_deterministic_algorithms(True)
         torch.set_default_device("cuda")
+        gc.freeze()
 
     @classmethod
     def load(cls, build: Callable[[], Step], batch: int) -> None:
         torch.manual_seed(0)
         cls.step, cls.batch = build(), batch
-        gc.collect()
-        torch.cuda.empty_cache()
+        empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
     @classmethod
@@ -128,13 +170,18 @@ class Worker:
         return time.perf_counter() - start, result.numpy().tobytes()
 
     @classmethod
-    def finish(cls) -> tuple[float, int]:
+    def rest(cls) -> float:
+        """Give back what it can, and return how much it has reserved over what it has allocated."""
         reserved = torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated()
+        empty_cache()
+        return reserved
+
+    @classmethod
+    def finish(cls) -> int:
         largest = largest_batch(cls.step, cls.batch)
         del cls.step
-        gc.collect()
-        torch.cuda.empty_cache()
-        return reserved, largest
+        empty_cache()
+        return largest
 
 
 def measure(workers: list[ProcessPoolExecutor], build: Callable[[], Step], batch: int) -> None:
@@ -142,25 +189,25 @@ def measure(workers: list[ProcessPoolExecutor], build: Callable[[], Step], batch
     for loading in [worker.submit(Worker.load, build, batch) for worker in workers]:
         loading.result()
     turns = [[worker.submit(Worker.time, number).result() for worker in workers] for number in range(ROUNDS * SHAPES)]
-    endings = [worker.submit(Worker.finish) for worker in workers]
-    for allocator, steps, ending in zip(ALLOCATORS, zip(*turns, strict=True), endings, strict=True):
+    ratios = [worker.submit(Worker.rest).result() for worker in workers]
+    for allocator, worker, steps, reserved in zip(ALLOCATORS, workers, zip(*turns, strict=True), ratios, strict=True):
         seconds, results = zip(*steps, strict=True)
-        reserved, largest = ending.result()
         for table, value in {
             "PyTorch results, checksum": zlib.crc32(b"".join(results)),
             "PyTorch step, ms": 1e3 * statistics.mean(min(seconds[shape::SHAPES]) for shape in range(SHAPES)),
             "PyTorch reserved over allocated": reserved,
-            "PyTorch largest batch in 12 GiB": largest,
+            "PyTorch largest batch in 12 GiB": worker.submit(Worker.finish).result(),
         }.items():
             print(json.dumps([table, build.__name__, allocator, value]), flush=True)
 
 
 def main() -> None:
-    workers = [
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), Worker.start, (allocator,))
-        for allocator in ALLOCATORS
-    ]
-    for build, batch in ((finetuning, 16), (generation, 64), (convolutions, 128)):
+    workers = []
+    for allocator, settings in ALLOCATORS.items():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings  # PyTorch reads it as it loads, in the next process.
+        workers.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), Worker.start, (allocator,)))
+        workers[-1].submit(int)
+    for build, batch in ((finetuning, 16), (generation, 64), (convolutions, 64), (two_towers, 64), (distillation, 32)):
         measure(workers, build, batch)
 
 

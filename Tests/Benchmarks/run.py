@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import signal
@@ -32,6 +33,17 @@ BUSY = {
 }
 PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit", "CUDA pool": "bench-toolkit"}
 JOBS = ("fsdp2", "chained", "serving", "uploading")
+WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
+COMPILED = ("compile default", *WITH_GRAPH_TREES)
+FEATURES = (*COMPILED, "trainer", "fsdp2_alone", "offloading", "graphs")
+PINNINGS = ("20 GiB in large tensors", "2 GiB in small tensors")
+PINNING_MODES = {
+    "Mila": {},
+    "PyTorch": {},
+    "PyTorch registered": {
+        "PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
+    },
+}
 PREDICTED_LOADS = ("random_4", "pipeline")
 PREDICTED_JOBS = ("fsdp2", "serving")
 
@@ -62,6 +74,11 @@ def job(allocator: str, *words: str) -> Command:
     return Command((sys.executable, HERE / "pytorch_jobs.py", allocator, *words), TORCH_MODES.get(allocator, {}))
 
 
+def feature(allocator: str, name: str) -> Command:
+    variables = (TORCH_MODES | PINNING_MODES)[allocator] | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+    return Command((sys.executable, HERE / "pytorch_features.py", allocator, name), variables)
+
+
 def torch_libraries() -> str:
     torch = importlib.util.find_spec("torch")
     if torch is None or torch.origin is None:
@@ -85,6 +102,23 @@ def jobs(tables: Tables, setup: Setup) -> None:
     """PyTorch on several streams, with a process for each allocator and job."""
     names = chosen(("Mila", *TORCH_MODES), setup.allocators)
     run_in_turns(tables, [job(name, each) for each in chosen(JOBS, setup.loads) for name in names])
+
+
+def torch_features(tables: Tables, setup: Setup) -> None:
+    """What PyTorch and Hugging Face build on the allocator, with a process for each allocator and feature."""
+    first = no_tables()  # These fill the compiler's cache, so that all then run the same kernels.
+    run_in_turns(first, [feature("Mila", name) for name in chosen(COMPILED, setup.loads)])
+    for command, status in first.get("failed", {}).items():
+        tables["failed"][command] = status
+    pairs = itertools.product(chosen(FEATURES, setup.loads), chosen(("Mila", *TORCH_MODES), setup.allocators))
+    run_in_turns(
+        tables, [feature(who, name) for name, who in pairs if who != "PyTorch async" or name not in WITH_GRAPH_TREES]
+    )
+
+
+def pinning(tables: Tables, _setup: Setup) -> None:
+    """A virtual machine is slow to give pages that nobody has touched, so the first to pin gets another turn."""
+    run_in_turns(tables, [feature(who, name) for name in PINNINGS for who in (*PINNING_MODES, "Mila")])
 
 
 def prediction(tables: Tables, setup: Setup) -> None:
@@ -121,7 +155,7 @@ def allocators(tables: Tables, setup: Setup) -> None:
     torch = functools.partial(run, tables, setup.programs / "bench-torch", LD_LIBRARY_PATH=torch_libraries())
     for variables in TORCH_MODES.values():
         torch(**variables)
-    torch(*setup.traces, MILA_PLUGIN=str(setup.programs / "mila_compute/libmila_compute_native.so"))
+    torch(*setup.traces, MILA_PLUGIN=str(next(setup.programs.glob("mila_compute/_torch-2.11.*"))))
 
 
 def features(tables: Tables, setup: Setup) -> None:
@@ -169,13 +203,16 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    every = (replays, busy, jobs, prediction, allocators, features, transfers, models, cpu, cpu_loads)
+    in_pytorch = (jobs, torch_features, pinning, models)
+    every = (replays, busy, *in_pytorch, prediction, allocators, features, transfers, cpu, cpu_loads)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of the built programs")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--allocators", nargs="+", choices=PROGRAMS, default=[], help="for replays, busy and jobs")
-    parser.add_argument("--loads", nargs="+", default=[], help="for busy, jobs, prediction and cpu_loads")
+    parser.add_argument(
+        "--loads", nargs="+", default=[], help="for busy, jobs, torch_features, prediction and cpu_loads"
+    )
     parser.add_argument("--traces", nargs="+", type=Path, help="in place of the shipped ones")
     parser.add_argument("--keep-traces", type=Path, help="a folder for those that prediction records")
     parser.add_argument("--rounds", type=int, default=3, help="each time is the best of so many rounds")
@@ -183,7 +220,7 @@ def main() -> None:
     arguments = parser.parse_args()
     programs = arguments.programs.resolve()
     if arguments.loads:
-        known = [*loads_of(programs / "bench-mila"), *JOBS, *loads_of(programs / "bench-cpu")]
+        known = [*loads_of(programs / "bench-mila"), *JOBS, *FEATURES, *loads_of(programs / "bench-cpu")]
         if not set(arguments.loads) <= set(known):
             parser.error(f"the loads are {', '.join(dict.fromkeys(known))}")
     traces = arguments.traces or sorted(programs.glob("Data/Traces/*.trace"))

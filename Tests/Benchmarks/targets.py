@@ -59,6 +59,10 @@ MEANS = "mean over those traces"
 CAPPED_STEP = "job step under a cap, ms"
 RANDOM_SIZES = ("random_2", "random_4", "random_8", "random_16")
 SERVING = ("serving", "serving, capped")
+IN_PYTORCH = (
+    *("compile default", "compile reduce-overhead", "compile max-autotune"),
+    *("static_cache", "trainer", "fsdp2_alone", "offloading"),
+)
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
@@ -99,7 +103,7 @@ TARGETS = [
     *(quicker(table, 1, f"Mila {way}") for table in PAIRS for way in WAYS),
     *(
         quicker(f"{memory} pair on each thread, ns", 1)
-        for memory in ("pinned", "managed", "CPU", "recorded", "captured")
+        for memory in ("large", "pinned", "managed", "CPU", "recorded", "captured")
     ),
     *(quicker(f"{feature}{team}, us", 1) for feature in FEATURES for team in ("", " on 8 threads", " on 16 threads")),
     Target("first pass, ms", "no slower than expandable", lambda row: row["Mila"] <= row["PyTorch expandable"]),
@@ -122,6 +126,11 @@ TARGETS = [
     Target("PyTorch results, checksum", "the same", lambda row: len(set(row.values())) == 1),
     Target("PyTorch reserved over allocated", "at most 1.02", lambda row: row["Mila"] <= 1.02),
     quicker("PyTorch step, ms", 1),
+    quicker("PyTorch round, ms", 1, "Mila", *IN_PYTORCH),
+    Target("PyTorch round, ms", "within 1.5x", lambda row: row["Mila"] <= 1.5 * min(peers(row)), ("graphs",)),
+    Target("PyTorch reserved, MiB", "no more than the tightest peer", lambda row: row["Mila"] <= min(peers(row))),
+    quicker("PyTorch pinning, ms", 5, "Mila", "20 GiB in large tensors"),
+    at_most("PyTorch pinned over asked", 1.02, "20 GiB in large tensors"),
     higher("PyTorch largest batch in 12 GiB", 1),
 ]
 

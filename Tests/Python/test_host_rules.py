@@ -112,6 +112,31 @@ def test_another_backend_is_refused_at_once():
     assert "another allocator" in run(TORCH, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync").stderr
 
 
+def test_a_setting_that_pytorch_does_not_know_is_refused_at_once():
+    assert "no_such" in run(TORCH, PYTORCH_CUDA_ALLOC_CONF="no_such:1").stderr
+
+
+def test_the_variable_reaches_torchrun_and_spawned_workers(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os, site; site.addsitedir(os.environ['MILA_PROGRAMS'])")
+    (tmp_path / "job.py").write_text("""
+import multiprocessing, torch
+def report():
+    print(torch.ones(1, device="cuda").item(), torch.cuda.get_allocator_backend(), end=";", flush=True)
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=report)
+    worker.start(), report(), worker.join()
+""")
+    launch = f"['--master-addr=127.0.0.1', '--master-port=29517', '--nproc-per-node=2', '{tmp_path}/job.py']"
+    script = f"import torch.distributed.run as run; run.main({launch})"
+    result = run(script, MILA_COMPUTE_ENABLE="1", PYTHONPATH=str(tmp_path))
+    assert result.stdout.count("mila_compute") == 4, result.stderr
+
+
+def test_cupy_needs_no_pytorch():
+    script = "import sys; sys.modules['torch'] = None\n" + CUPY + "kept = cupy.ones(128)\n"
+    passes(script + "mila_compute.trim(); assert mila_compute.statistics().live == kept.nbytes")
+
+
 def test_caching_can_be_turned_off():
     script = TORCH + "assert torch.ones(9, device='cuda').sum() == 9 and mila_compute.statistics().peak_held == 0"
     passes(script, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

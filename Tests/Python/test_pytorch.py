@@ -34,7 +34,8 @@ def test_statistics_and_empty_cache_are_the_pools(torch):
     live, held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     tensor = block(torch, 100)
     assert torch.cuda.get_allocator_backend() == "mila_compute"
-    assert torch.cuda.memory_allocated() == live + 100 * MEBI == mila_compute.statistics().live
+    assert torch.cuda.memory_allocated() == live + 100 * MEBI
+    assert torch.cuda.memory_stats()["requested_bytes.all.current"] == mila_compute.statistics().live
     del tensor
     assert torch.cuda.max_memory_allocated() == live + 100 * MEBI
     assert torch.cuda.memory_reserved() > held

@@ -1,4 +1,4 @@
-// The calls of the CUDA runtime that the library and the tests make.
+// The calls of the CUDA runtime that the library, the tests and PyTorch's base library make.
 #include <SimulatedCuda/Machine.hpp>
 
 #include <cstring>
@@ -92,6 +92,19 @@ cudaError_t cudaFree(void* block) {
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* out, unsigned flags) {
     return runtime([=] { return functions().StreamCreateWithPriority(out, flags, 0); });
 }
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+    return *least = 0, *greatest = -1, cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* out, unsigned flags, int /*priority*/) {
+    return cudaStreamCreateWithFlags(out, flags);
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* out) {
+    return runtime(
+        [=] { return functions().StreamIsCapturing(stream, reinterpret_cast<CUstreamCaptureStatus*>(out)); });
+}
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+    return note(functions().ThreadExchangeStreamCaptureMode(reinterpret_cast<CUstreamCaptureMode*>(mode)));
+}
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return runtime([=] { return functions().StreamDestroy(stream); });
 }
@@ -101,6 +114,24 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
     return runtime([=] { return functions().StreamWaitEvent(stream, event, flags); });
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* out, unsigned flags) {
+    return runtime([=] { return functions().EventCreate(out, flags); });
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    return runtime([=] { return functions().EventDestroy(event); });
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return runtime([=] { return functions().EventRecord(event, stream); });
+}
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    return runtime([=] { return functions().EventQuery(event); });
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    return runtime([=] { return functions().EventSynchronize(event); });
+}
+cudaError_t cudaEventElapsedTime(float* out, cudaEvent_t start, cudaEvent_t end) {
+    return runtime([=] { return functions().EventElapsedTime(out, start, end); });
 }
 cudaError_t cudaHostRegister(void* start, std::size_t bytes, unsigned flags) {
     return runtime([=] { return functions().MemHostRegister(start, bytes, flags); });
@@ -120,5 +151,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaM
         return functions().MemcpyAsync(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes,
                                        stream);
     });
+}
+cudaError_t cudaMemcpyPeerAsync(void* to, int /*toDevice*/, const void* from, int /*fromDevice*/, std::size_t bytes,
+                                cudaStream_t stream) {
+    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
 }
 }

@@ -1,9 +1,9 @@
 """MilaCompute's GPU memory pool, for PyTorch and CuPy."""
 
-import ctypes
+import sys
 from typing import NamedTuple
 
-from mila_compute._native import call
+from mila_compute import _torch
 
 __all__ = ["Statistics", "statistics", "trim", "use_in_cupy", "use_in_pytorch"]
 
@@ -18,12 +18,15 @@ class Statistics(NamedTuple):
 
 
 def use_in_pytorch() -> None:
-    """Make PyTorch allocate from the pool. Raises RuntimeError after its first use of CUDA."""
-    call("milaUseInPyTorch")
+    """Make PyTorch allocate device and pinned memory from the pools.
+
+    Raises RuntimeError after its first use of CUDA, and ImportError if the package was built for another PyTorch.
+    """
+    _torch.install()
 
 
 def use_in_cupy() -> None:
-    """Make CuPy allocate from the same pool, from now on."""
+    """Make CuPy allocate from the same pools, from now on."""
     from mila_compute._cupy import install
 
     install()
@@ -31,11 +34,17 @@ def use_in_cupy() -> None:
 
 def statistics(device: int = 0) -> Statistics:
     """Return the figures of a device's pool, for all who use it."""
-    figures = (ctypes.c_size_t * len(Statistics._fields))()
-    call("milaStatistics", device, figures)
-    return Statistics(*figures)
+    from mila_compute._core import statistics
+
+    return Statistics(*statistics(device))
 
 
 def trim(device: int = 0) -> None:
     """Give a device's unused memory back."""
-    call("milaTrim", device)
+    from mila_compute._core import trim
+
+    trim(device)
+
+
+if hasattr(sys.modules.get("torch"), "version") and _torch.built_for() and sys.modules["torch"].version.cuda:
+    _torch.plugin()

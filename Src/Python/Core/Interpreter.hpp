@@ -33,6 +33,19 @@ template <class... Objects> Object call(PyObject* function, const Objects&... ar
     return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
 }
 
+/// Returns the action's result, or null with its exception set in Python.
+template <class Action> PyObject* forPython(const Action& action) noexcept {
+    try {
+        return action().release();
+    } catch (const Raised&) {
+        return nullptr;
+    } catch (const std::exception& error) {
+        return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+    }
+}
+
+inline Object none() { return Object(Py_NewRef(Py_None)); }
+
 /// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.
 /// Warm calls do without it: among busy threads, getting the lock back takes many times as long as they do.
 class Unlocked {
@@ -54,5 +67,10 @@ public:
 private:
     PyThreadState* state_ = PyEval_SaveThread();
 };
+
+template <class Action> auto unlocked(const Action& action) {
+    const Unlocked meanwhile;
+    return action();
+}
 
 } // namespace Mila::Python

@@ -1,7 +1,9 @@
 // PyTorch's hooks tell of a record only after it, when another thread may have freed more, and do not tell of records
 // by other code. So each of its events gets a twin of ours, which is recorded and awaited with it. What the pools learn
 // from the twin is true whatever became of the event.
-#include "TorchEvents.hpp"
+#include "Events.hpp"
+
+#include "Versions.hpp"
 
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Cuda/Event.hpp>
@@ -15,7 +17,6 @@
 namespace Mila::Python {
 namespace {
 
-using namespace Dnn::Compute;
 using c10::DeviceType;
 using c10::TensorImpl;
 
@@ -53,7 +54,7 @@ private:
 };
 
 /// PyTorch keeps its hooks in the table of an interpreter. Of this one it calls only those.
-class Hooks final : public c10::impl::PyInterpreterVTable {
+class Hooks : public c10::impl::PyInterpreterVTable {
 public:
     void trace_gpu_event_record(DeviceType type, std::uintptr_t event, std::uintptr_t stream) const override {
         attempt(type, [&] { twins_.record(event, handleOf(stream)); });
@@ -81,6 +82,11 @@ public:
 
     void trace_gpu_device_synchronization(DeviceType) const override {}
 
+protected:
+    [[noreturn]] static void noInterpreter() {
+        throw std::logic_error("MilaCompute's hooks were called as an interpreter");
+    }
+
 private:
     static CUstream handleOf(std::uintptr_t stream) {
         return stream != 0 ? static_cast<CUstream>(Detail::toPointer(stream)) : CU_STREAM_LEGACY;
@@ -93,10 +99,6 @@ private:
             }
         } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the pools then know less, which is safe.
         }
-    }
-
-    [[noreturn]] static void noInterpreter() {
-        throw std::logic_error("MilaCompute's hooks were called as an interpreter");
     }
 
 #define MILA_COMPUTE_NEVER_CALLED(...) \
@@ -139,7 +141,8 @@ private:
 // `set_trace` works once in a process, and is left to those tools.
 void followTorchEvents() noexcept {
     using c10::impl::GPUTrace;
-    static const c10::impl::PyInterpreter hooks(new (std::nothrow) Hooks); // Events are destroyed as the process ends.
+    static const c10::impl::PyInterpreter hooks(
+        new (std::nothrow) ThisVersion::EventHooks<Hooks>); // Events are destroyed as the process ends.
     if (const c10::impl::PyInterpreter* none = nullptr; !GPUTrace::haveState && hooks.vtable_ != nullptr &&
                                                         GPUTrace::gpuTraceState.compare_exchange_strong(none, &hooks)) {
         GPUTrace::haveState = true;

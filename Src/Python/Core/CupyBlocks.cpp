@@ -1,14 +1,15 @@
 // CuPy's allocator. It runs for every array, and ctypes alone would take longer than CuPy's whole call.
-#include "Interpreter.hpp"
+#include "../Segments.hpp"
+#include "Cupy.hpp"
 
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 
 #include <map>
 
-using namespace Mila::Dnn::Compute;
-using namespace Mila::Python;
-
+namespace Mila::Python {
 namespace {
+
+using namespace Dnn::Compute;
 
 /// What CuPy has on one device. Python's lock guards it.
 struct Device {
@@ -25,6 +26,7 @@ struct Device {
     CudaDeviceMemoryResource resource;
     Stream legacy; ///< It is never destroyed or captured, so it can take the fast path.
     std::size_t live = 0; ///< Rounded, as CuPy counts against its limit.
+    std::size_t requested = 0;
 };
 
 /// The places in the tuple that `bind` is given.
@@ -124,6 +126,7 @@ public:
 
     ~ArrayMemory() {
         device_->live -= charged_;
+        device_->requested -= bytes_;
         if (own_ == nullptr) { // The handle may be gone by now, or mean another thread's stream.
             device_->resource.deallocateOnOwnStream(pointer_, unknownSize, handle_);
             return;
@@ -147,6 +150,7 @@ public:
                 const Unlocked unlocked;
                 pointer_ = device_->resource.allocateAsync(bytes, handle_);
             }
+            device_->requested += bytes_ = bytes;
         } catch (const OutOfMemory&) {
             device_->live -= std::exchange(charged_, 0);
         }
@@ -162,6 +166,7 @@ private:
     OwnStreams::Entry* own_ = nullptr;
     void* pointer_ = nullptr;
     std::size_t charged_ = 0;
+    std::size_t bytes_ = 0;
 };
 
 Object allocateFor(Hooks hooks, const Object& size) {
@@ -186,30 +191,34 @@ Object allocateFor(Hooks hooks, const Object& size) {
 }
 
 PyObject* allocate(PyObject* hooks, PyObject* size) noexcept {
-    try {
-        return allocateFor({hooks}, owned(PyNumber_Index(size))).release();
-    } catch (const Raised&) {
-        return nullptr;
-    } catch (const CudaError& error) {
-        const Object code(PyLong_FromLong(error.code()));
-        error.code() != 0 && code ? PyErr_SetObject(Hooks{hooks}[runtimeError], code.get())
-                                  : PyErr_SetString(PyExc_RuntimeError, error.what());
-        return nullptr;
-    } catch (const std::exception& error) {
-        return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-    }
-}
-
-PyObject* bind(PyObject* /*module*/, PyObject* hooks) noexcept {
-    static PyMethodDef allocator{"allocate", allocate, METH_O, nullptr};
-    return PyCFunction_New(&allocator, hooks);
+    return forPython([=] {
+        try {
+            return allocateFor({hooks}, owned(PyNumber_Index(size)));
+        } catch (const CudaError& error) {
+            if (error.code() == 0) {
+                throw;
+            }
+            PyErr_SetObject(Hooks{hooks}[runtimeError], owned(PyLong_FromLong(error.code())).get());
+            throw Raised();
+        }
+    });
 }
 
 } // namespace
 
-PyMODINIT_FUNC PyInit__cupy_blocks() { // NOLINT(bugprone-reserved-identifier): Python sets the name.
-    static std::array<PyMethodDef, 2> functions{{{"bind", bind, METH_VARARGS, nullptr}, {}}};
-    static PyModuleDef definition{
-        PyModuleDef_HEAD_INIT, "_cupy_blocks", nullptr, 0, functions.data(), nullptr, nullptr, nullptr, nullptr};
-    return PyModuleDef_Init(&definition);
+Object Cupy::bind(PyObject* hooks) {
+    static PyMethodDef allocator{"malloc", allocate, METH_O, nullptr};
+    return owned(PyCFunction_New(&allocator, hooks));
 }
+
+Object Cupy::figures(PyObject* countHoles) {
+    const Device& device = Device::current();
+    const bool withHoles = countHoles == Py_True;
+    const std::size_t holes = unlocked([&] { return withHoles ? holesIn(device.resource.pool()) : 0; });
+    const MemoryStatistics now = device.resource.pool().statistics();
+    const std::size_t others = now.liveBytes - std::min(now.liveBytes, device.requested);
+    const std::size_t total = std::max(now.heldBytes - std::min(now.heldBytes, others), device.live);
+    return owned(Py_BuildValue("nnn", device.live, total, holes));
+}
+
+} // namespace Mila::Python

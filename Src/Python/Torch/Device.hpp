@@ -1,0 +1,119 @@
+#pragma once
+
+#include "History.hpp"
+#include "NativePools.hpp"
+#include "PendingFrees.hpp"
+#include "PrivatePools.hpp"
+
+#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+
+namespace Mila::Python {
+
+/// What the devices of the allocator share.
+struct Books {
+    Torch::CUDAAllocator* native = nullptr; ///< PyTorch's own allocator.
+    Ledger ledger;
+    History history;
+};
+
+/// PyTorch's tensors on one GPU. Thread-safe, and never destroyed.
+class Device {
+public:
+    using NativeAt = std::function<c10::DataPtr(Torch::CUDAAllocator&)>;
+
+    /// What a private pool holds, and has held.
+    struct PoolSize {
+        c10::CachingAllocator::Stat held;
+        std::uint64_t partition = 0; ///< Zero if PyTorch's own allocator serves it.
+    };
+    using PoolFigures = std::map<MempoolId_t, PoolSize>;
+
+    /// A private pool's live blocks at one moment.
+    struct Checkpoint : Torch::AllocatorState {
+        MempoolId_t pool;
+        std::map<void*, Allocation> live;
+        std::shared_ptr<Torch::AllocatorState> native; ///< If PyTorch's own allocator serves the pool.
+    };
+
+    Device(DeviceIndex index, Books& books);
+
+    // Device.cpp
+
+    /// Throws `OutOfMemory`, or what PyTorch's own allocator throws.
+    void* allocate(std::size_t bytes, const TorchStream& stream);
+
+    /// The block that was at that address before. Throws if that memory is not free for the stream. `nativeAt` does the
+    /// same for memory of PyTorch's own allocator.
+    void* allocateAt(void* pointer, std::size_t bytes, const TorchStream& stream, const NativeAt& nativeAt);
+
+    /// For one that the ledger has closed, which leaves `allocatedBytes`.
+    void free(void* pointer, Allocation allocation, std::size_t allocatedBytes);
+    void recordUse(void* pointer, const TorchStream& user);
+
+    /// Gives back what it can of the default pool, and of private ones that have been released.
+    void emptyCache();
+
+    [[nodiscard]] std::shared_ptr<Checkpoint> checkpoint(MempoolId_t pool);
+
+    /// Frees all blocks of the pool, and allocates the checkpoint's. Returns those that it freed.
+    std::vector<void*> restore(const Checkpoint& checkpoint);
+
+    /// Ends the frees whose other streams have finished; with `wait`, all but those that a capture holds up.
+    void collect(bool wait = false);
+
+    /// For our pool and PyTorch's own together.
+    void setFraction(double fraction);
+    [[nodiscard]] double fraction() const noexcept { return fraction_; }
+
+    /// PyTorch's own allocator has taken or returned a segment.
+    void noteNativeSegment(const History::Entry& entry, bool taken);
+
+    // DeviceReports.cpp
+
+    [[nodiscard]] Torch::DeviceStats statistics();
+    [[nodiscard]] PoolFigures poolFigures();
+    void resetAccumulated();
+    void resetPeaks();
+
+    /// Those of one pool, or with the default one of all. `native` are those of PyTorch's own allocator.
+    [[nodiscard]] std::vector<Torch::SegmentInfo> segments(MempoolId_t pool, std::vector<Torch::SegmentInfo> native);
+
+    /// Counts and records the failure, and returns its message.
+    std::string noteFailure(std::size_t bytes, const TorchStream& stream, const OutOfMemory& error);
+
+    [[nodiscard]] std::size_t totalBytes() const;
+    [[nodiscard]] const CudaDeviceMemoryResource& resource() const noexcept { return resource_; }
+    [[nodiscard]] PrivatePools& pools() noexcept { return pools_; }
+
+private:
+    using Place = PrivatePools::Place;
+
+    void* take(std::size_t bytes, const TorchStream& stream, const Place* place);
+    void* takeNative(std::size_t bytes, const TorchStream& stream, MempoolId_t pool);
+    void* takeAtLimit(std::size_t bytes, const TorchStream& stream, std::optional<Place>& place);
+    void* takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const Place* place);
+    void open(void* pointer, std::size_t bytes, const TorchStream& stream, std::optional<Place>& place,
+              const Stack& stack);
+    void giveBack(void* pointer, const Allocation& allocation);
+    void applyLimit() noexcept;
+
+    void notePages(Detail::Span pages, bool taken) noexcept;
+    void noteStitch(void* pointer, const Allocation& allocation, bool made);
+    void noteChange(void* pointer, const Allocation& allocation, bool made, std::size_t allocatedBytes);
+    void notePoolSize(MempoolId_t pool, std::uint64_t partition);
+
+    DeviceIndex index_;
+    Books* books_;
+    CudaDeviceMemoryResource resource_;
+    NativePools native_;
+    PrivatePools pools_;
+    PendingFrees pending_;
+    std::atomic<double> fraction_{1};
+    std::atomic<std::size_t> allowedBytes_{Detail::unbounded};
+    std::atomic<std::size_t> nativeBytes_{0};
+    std::atomic<std::uint64_t> timesAtLimitAtReset_{0};
+    Detail::Mutex poolFiguresMutex_;
+    PoolFigures poolFigures_;
+};
+
+} // namespace Mila::Python

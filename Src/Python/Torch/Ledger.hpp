@@ -1,0 +1,161 @@
+#pragma once
+
+#include "TorchStream.hpp"
+
+#include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Resources/PooledResource.hpp>
+
+#include <c10/util/flat_hash_map.h>
+
+namespace Mila::Python {
+
+/// A block that PyTorch has asked for.
+struct Allocation {
+    /// What few of them have.
+    struct Extras {
+        Stack stack;
+        MempoolId_t pool = defaultPool;
+        std::shared_ptr<Timeline> timeline; ///< Of its private pool and stream.
+        bool native = false; ///< PyTorch's own allocator has made it.
+        std::vector<TorchStream> users; ///< From `record_stream`, if it is private or native.
+    };
+
+    [[nodiscard]] std::size_t size() const noexcept { return Detail::roundUp(bytes, Detail::cudaAlignment); }
+    [[nodiscard]] MempoolId_t pool() const noexcept { return extras ? extras->pool : defaultPool; }
+    [[nodiscard]] bool native() const noexcept { return extras && extras->native; }
+    [[nodiscard]] bool hasUsers() const noexcept { return extras && !extras->users.empty(); }
+
+    /// Whether the device's pool takes care of its other streams.
+    [[nodiscard]] bool ordinary() const noexcept { return !extras || (!extras->native && !extras->timeline); }
+
+    std::size_t bytes = 0;
+    TorchStream stream;
+    DeviceIndex device = 0;
+    std::shared_ptr<Extras> extras;
+};
+
+/// The live allocations on all devices, by address, and PyTorch's figures of them. Thread-safe.
+class Ledger {
+public:
+    struct Figures {
+        Torch::DeviceStats torch;
+        std::size_t pooledBytes = 0; ///< What the device's pool counts of the active ones.
+        std::size_t pooledBlocks = 0;
+        std::uint64_t pooledEver = 0;
+    };
+
+    /// Call it before any other, on one thread.
+    void addDevice() { figures_.emplace_back(); }
+
+    /// Returns the bytes that are now allocated on its device.
+    std::size_t open(void* pointer, Allocation allocation) {
+        const std::scoped_lock lock(lock_);
+        const Allocation& added = live_.emplace(pointer, std::move(allocation)).first->second;
+        count(added, &Stat::increase);
+        countActive(added, &Stat::increase, 1);
+        return allocatedOn(added.device);
+    }
+
+    /// Ends its life, and returns it with the bytes that stay allocated. One with users stays active until `settle`.
+    std::optional<std::pair<Allocation, std::size_t>> close(void* pointer) noexcept {
+        const std::scoped_lock lock(lock_);
+        const auto known = live_.find(pointer);
+        if (known == live_.end()) {
+            return std::nullopt;
+        }
+        Allocation closed = std::move(known->second);
+        live_.erase(known);
+        count(closed, &Stat::decrease);
+        if (!closed.hasUsers()) {
+            countActive(closed, &Stat::decrease, -1);
+        }
+        const std::size_t rest = allocatedOn(closed.device);
+        return std::pair(std::move(closed), rest);
+    }
+
+    void settle(const Allocation& allocation) noexcept {
+        const std::scoped_lock lock(lock_);
+        countActive(allocation, &Stat::decrease, -1);
+    }
+
+    [[nodiscard]] std::optional<Allocation> find(const void* pointer) {
+        const std::scoped_lock lock(lock_);
+        const auto known = live_.find(const_cast<void*>(pointer));
+        return known != live_.end() ? std::optional(known->second) : std::nullopt;
+    }
+
+    /// False for an ordinary block, and for one that is not live.
+    bool addUser(void* pointer, const TorchStream& user) {
+        const std::scoped_lock lock(lock_);
+        const auto known = live_.find(pointer);
+        if (known == live_.end() || known->second.ordinary()) {
+            return false;
+        }
+        if (auto& users = known->second.extras->users;
+            user != known->second.stream && std::ranges::find(users, user) == users.end()) {
+            users.push_back(user);
+        }
+        return true;
+    }
+
+    /// Those of a device, or of one pool on it.
+    [[nodiscard]] std::map<void*, Allocation> all(DeviceIndex device, std::optional<MempoolId_t> pool = {}) {
+        std::map<void*, Allocation> found;
+        const std::scoped_lock lock(lock_);
+        for (const auto& [pointer, allocation] : live_) {
+            if (allocation.device == device && (!pool || allocation.pool() == pool)) {
+                found.emplace(pointer, allocation);
+            }
+        }
+        return found;
+    }
+
+    /// Returns `action(figures)`, which runs under the lock.
+    template <class Action> auto withFigures(DeviceIndex device, const Action& action) {
+        const std::scoped_lock lock(lock_);
+        return action(of(device));
+    }
+
+private:
+    using Stat = c10::CachingAllocator::Stat;
+    using StatType = c10::CachingAllocator::StatType;
+    using Change = void (Stat::*)(std::size_t);
+
+    [[gnu::always_inline]] static void count(c10::CachingAllocator::StatArray& stats, const Allocation& allocation,
+                                             Change change, std::size_t amount) noexcept {
+        const bool small = allocation.size() <= c10::CachingAllocator::kSmallSize;
+        for (const StatType type : {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
+            (stats[static_cast<std::size_t>(type)].*change)(amount);
+        }
+    }
+
+    [[gnu::always_inline]] void count(const Allocation& allocation, Change change) noexcept {
+        Torch::DeviceStats& stats = of(allocation.device).torch;
+        count(stats.allocation, allocation, change, 1);
+        count(stats.allocated_bytes, allocation, change, allocation.size());
+    }
+
+    [[gnu::always_inline]] void countActive(const Allocation& allocation, Change change, int sign) noexcept {
+        Figures& figures = of(allocation.device);
+        count(figures.torch.active, allocation, change, 1);
+        count(figures.torch.active_bytes, allocation, change, allocation.size());
+        count(figures.torch.requested_bytes, allocation, change, allocation.bytes);
+        if (!allocation.native()) {
+            figures.pooledBytes += static_cast<std::size_t>(sign) * allocation.bytes;
+            figures.pooledBlocks += static_cast<std::size_t>(sign);
+            figures.pooledEver += sign > 0 ? 1 : 0;
+        }
+    }
+
+    Figures& of(DeviceIndex device) noexcept { return figures_[static_cast<unsigned char>(device)]; }
+
+    std::size_t allocatedOn(DeviceIndex device) noexcept {
+        return static_cast<std::size_t>(of(device).torch.allocated_bytes.front().current);
+    }
+
+    Detail::SpinLock lock_;
+    ska::flat_hash_map<void*, Allocation> live_;
+    std::vector<Figures> figures_;
+};
+
+} // namespace Mila::Python
