@@ -7,6 +7,7 @@ A_WHILE = 400_000_000  # GPU cycles.
 
 
 def test_a_pinned_tensor_is_not_rounded_to_a_power_of_two(torch):
+    torch.empty(1, pin_memory=True)
     torch._C._host_emptyCache()
     before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     pinned = torch.empty(129 * MEBI, dtype=torch.uint8, pin_memory=True)

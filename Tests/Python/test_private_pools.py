@@ -4,14 +4,19 @@ import ctypes
 import gc
 import subprocess
 
+import pytest
+
 MEBI = 1 << 20
 
 USERS_ALLOCATOR = """
-#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+template <class... Arguments> int nccl(const char* name, Arguments... arguments) {
+    return ((int (*)(Arguments...))dlsym(dlopen("libnccl.so.2", RTLD_NOW), name))(arguments...);
+}
 extern "C" {
 long held = 0;
-void* take(size_t bytes, int, void*) { void* start = 0; return cudaMalloc(&start, bytes) ? 0 : (held += bytes, start); }
-void give(void* start, size_t bytes, int, void*) { held -= bytes; cudaFree(start); }
+void* take(long bytes) { void* start = 0; return nccl("ncclMemAlloc", &start, bytes) ? 0 : (held += bytes, start); }
+void give(void* start, long bytes) { held -= bytes; nccl("ncclMemFree", start); }
 }
 """
 
@@ -48,9 +53,17 @@ def test_a_mem_pool_keeps_its_memory_apart_and_gives_it_back(torch):
     assert torch.cuda.memory_reserved() == held
 
 
-def test_a_mem_pool_takes_its_segments_from_the_users_allocator(torch, tmp_path):
+@pytest.fixture
+def nccl(torch):
+    distributed, device = torch.distributed, torch.device("cuda", 0)
+    distributed.init_process_group("nccl", rank=0, world_size=1, store=distributed.HashStore(), device_id=device)
+    yield distributed.group.WORLD._get_backend(device)
+    distributed.destroy_process_group()
+
+
+def test_a_mem_pool_takes_its_segments_from_nccl_which_registers_them(torch, nccl, tmp_path):
     (tmp_path / "own.cpp").write_text(USERS_ALLOCATOR)
-    subprocess.run(["nvcc", "-shared", "-Xcompiler=-fPIC", "own.cpp", "-o", "own.so"], cwd=tmp_path, check=True)
+    subprocess.run(["c++", "-shared", "-fPIC", "own.cpp", "-o", "own.so"], cwd=tmp_path, check=True)
     allocator = torch.cuda.memory.CUDAPluggableAllocator(str(tmp_path / "own.so"), "take", "give")
     held = ctypes.c_long.in_dll(ctypes.CDLL(tmp_path / "own.so"), "held")
     pool, allocated = torch.cuda.MemPool(allocator.allocator()), torch.cuda.memory_allocated()
@@ -58,24 +71,9 @@ def test_a_mem_pool_takes_its_segments_from_the_users_allocator(torch, tmp_path)
         ones = torch.ones(8 * MEBI, device="cuda")
     assert held.value == 32 * MEBI == torch.cuda.memory_allocated() - allocated
     assert [segment["address"] for segment in pool.snapshot()] == [ones.data_ptr()]
+    nccl.register_mem_pool(pool)
+    torch.distributed.all_reduce(ones)
     assert ones.sum() == 8 * MEBI
+    nccl.deregister_mem_pool(pool)
     del ones, pool
     assert held.value == 0
-
-
-def test_nccl_registers_and_uses_a_pool_of_its_own_allocator(torch):
-    distributed = torch.distributed
-    device = torch.device("cuda", 0)
-    distributed.init_process_group("nccl", rank=0, world_size=1, store=distributed.HashStore(), device_id=device)
-    try:
-        backend = distributed.group.WORLD._get_backend(device)
-        pool = torch.cuda.MemPool(backend.mem_allocator)
-        backend.register_mem_pool(pool)
-        with torch.cuda.use_mem_pool(pool):
-            ones = torch.ones(MEBI, device="cuda")
-        distributed.all_reduce(ones)
-        assert ones.sum() == MEBI
-        backend.deregister_mem_pool(pool)
-        del ones, pool
-    finally:
-        distributed.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -53,6 +54,13 @@ def test_figures_without_a_meaning_are_left_out_but_break_nothing(torch):
         assert figures["reserved_bytes.all.current"] == mila_compute.statistics().held
         with pytest.raises(KeyError):
             figures["no such figure"]
+        assert b"mila_compute" not in pickle.dumps(figures)
+    nested = torch.cuda.memory_stats_as_nested_dict()
+    assert (list(nested["reserved_bytes"]), "segment" in nested, nested["segment"]["all"]["peak"]) == (
+        ["all"],
+        False,
+        0,
+    )
 
 
 def test_accelerate_knows_our_failure_and_finds_a_batch_that_fits(torch):

@@ -51,6 +51,12 @@ def test_a_value_that_is_neither_on_nor_off_is_refused(site):
     assert "MILA_COMPUTE_ENABLE must be 1 or 0, not 'maybe'" in run(site, "import torch", "maybe").stderr
 
 
+def test_a_library_that_is_missing_stays_missing_beside_a_finder_of_the_old_kind(site):
+    (site / "cupy.py").unlink()
+    script = "sys.meta_path.append(types.SimpleNamespace(find_module=lambda *_: None)); import cupy"
+    assert "ModuleNotFoundError" in run(site, "import types; " + script, "1").stderr
+
+
 def test_a_pytorch_without_cuda_is_left_alone(site):
     set_torch(site, "another", cuda=None)
     result = run(site, SPY + "import torch", "1")

@@ -52,6 +52,11 @@ TEST_F(Pinned, ABlockServesAgainAtOnceUnlessAStreamIsCopyingIt) {
     EXPECT_FALSE(host().record_event(&address, nullptr, stream));
 }
 
+TEST_F(Pinned, SoDoesTheFirstSmallOne) {
+    void* address = host().allocate(4).get();
+    EXPECT_EQ(host().allocate(4).get(), address);
+}
+
 TEST_F(Pinned, UnevenSizesAreHeldTightlyAndAllGoBack) {
     std::mt19937_64 random(3);
     std::vector<c10::DataPtr> blocks(100);
@@ -63,6 +68,15 @@ TEST_F(Pinned, UnevenSizesAreHeldTightlyAndAllGoBack) {
     blocks.clear();
     host().empty_cache();
     EXPECT_EQ(host().get_stats().allocated_bytes.current, 0);
+}
+
+TEST_F(Pinned, SizesThatCreepUpDoNotPileUpSegments) {
+    for (std::size_t step = 1; step < 40; ++step) {
+        std::vector<c10::DataPtr> blocks(16);
+        std::ranges::generate(blocks, [&] { return host().allocate(8 * mebi + step * 4 * kibi); });
+    }
+    const at::HostStats figures = host().get_stats();
+    EXPECT_LT(figures.allocated_bytes.current, 4 * figures.active_bytes.peak);
 }
 
 TEST_F(Pinned, PyTorchsOwnServesACaptureAlsoAfterOneThatFailed) {

@@ -41,14 +41,40 @@ TEST_F(PrivatePools, TheInnermostRouteOfThisThreadWins) {
     EXPECT_FALSE(Torch::checkPoolLiveAllocations(0, inner.id, {}));
 }
 
-TEST_F(PrivatePools, ATensorOutlivesItsPoolAndItsWorkIsWaitedFor) {
-    const CUDAStreamGuard onStream(newStream());
+TEST_F(PrivatePools, ATensorThatOutlivesItsPoolIsWaitedForOnAnyStream) {
     c10::DataPtr block = MemPool().use([] { return tensor(blockBytes); });
     Torch::emptyCache();
-    BusyBlock busy(block.get(), onStream.current_stream());
+    BusyBlock busy(block.get(), newStream());
     block.clear();
     scribble(CudaDeviceMemoryResource(), Stream());
     EXPECT_TRUE(busy.gate.open());
+}
+
+TEST_F(PrivatePools, EmptyingOnePoolLeavesTheDefaultOnesCache) {
+    c10::MempoolId_t id;
+    {
+        const MemPool pool;
+        pool.use(stitchedAndWalls);
+        id = pool.id;
+        tensor(20 * mebi);
+    }
+    Torch::emptyCache(id);
+    EXPECT_EQ(reserved(), 20 * mebi);
+}
+
+TEST_F(PrivatePools, OneSlowStreamHoldsUpOnlyItsOwnBlocks) {
+    const CUDAStream slow = newStream();
+    const CUDAStream quick = newStream();
+    MemPool().use([&] {
+        Gpu::Gate gate(slow);
+        Torch::recordStream(tensor(blockBytes), slow);
+        for (int round = 0; round < 10; ++round) {
+            Torch::recordStream(tensor(blockBytes), quick);
+            quick.synchronize();
+        }
+        EXPECT_EQ(reserved(), 2 * blockBytes);
+        EXPECT_TRUE(gate.open());
+    });
 }
 
 TEST_F(PrivatePools, ABlockWaitsForItsRecordedStreamAndThenServesAgain) {

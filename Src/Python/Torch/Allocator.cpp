@@ -73,7 +73,7 @@ public:
     void emptyCache(MempoolId_t pool) override {
         const History::Call call(books_.history, History::Level::ALL);
         for (const auto& device : devices_) {
-            device->emptyCache();
+            device->emptyCache(pool);
         }
         books_.native->emptyCache(pool);
     }

@@ -1,6 +1,8 @@
 // Allocating and freeing.
 #include "Device.hpp"
 
+#include "Events.hpp"
+
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 
 namespace Mila::Python {
@@ -46,7 +48,12 @@ void* Device::allocate(std::size_t bytes, const TorchStream& stream) {
 
 void* Device::take(std::size_t bytes, const TorchStream& stream, const Place* place) {
     if (place == nullptr) [[likely]] {
-        return stream.use([&](const StreamRef& ref) { return resource_.allocateAsync(bytes, ref); });
+        return stream.use([&](const StreamRef& ref) {
+            if (hasJustWaited() && ref.timeline() != nullptr) [[unlikely]] { // Programs expect freed memory back then.
+                resource_.pool().pollFor(*ref.timeline());
+            }
+            return resource_.allocateAsync(bytes, ref);
+        });
     }
     if (place->native) {
         return takeNative(bytes, stream, place->pool);
@@ -162,7 +169,8 @@ void Device::giveBack(void* pointer, const Allocation& allocation) {
     } else if (allocation.native()) {
         native_.deallocate(pointer);
     } else if (Timeline& timeline = *allocation.extras->timeline; timeline.closed()) {
-        resource_.deallocateOnOwnStream(pointer, allocation.bytes);
+        // A graph's outputs are read on any stream, unrecorded. PyTorch gives such memory back only with `cudaFree`.
+        resource_.pool().deallocate(pointer, allocation.bytes, resource_.pool().everything());
     } else if (!resource_.pool().tryDeallocate(pointer, allocation.bytes, timeline)) {
         resource_.pool().deallocate(pointer, allocation.bytes, timeline);
     }
@@ -175,19 +183,23 @@ void Device::recordUse(void* pointer, const TorchStream& user) {
 }
 
 void Device::collect(bool wait) {
-    while (wait && pending_.anyBusy()) {
-        std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-    for (const auto& ended : pending_.collect()) {
-        books_->ledger.settle(ended.allocation);
-        giveBack(ended.pointer, ended.allocation);
-    }
+    using namespace std::chrono_literals;
+    do {
+        for (const auto& ended : pending_.collect()) {
+            books_->ledger.settle(ended.allocation);
+            giveBack(ended.pointer, ended.allocation);
+        }
+    } while (wait && pending_.anyBusy() && (std::this_thread::sleep_for(20us), true));
 }
 
-void Device::emptyCache() {
+void Device::emptyCache(MempoolId_t pool) {
     pools_.dropFailed(TorchStream());
     collect(true);
-    resource_.trim();
+    if (pool == defaultPool) {
+        resource_.trim();
+    } else if (const std::uint64_t partition = partitionOf(pool); partition != 0) {
+        resource_.startedPool().trim(partition);
+    }
 }
 
 std::shared_ptr<Device::Checkpoint> Device::checkpoint(MempoolId_t pool) {

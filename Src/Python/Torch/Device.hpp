@@ -50,8 +50,8 @@ public:
     void free(void* pointer, Allocation allocation, std::size_t allocatedBytes);
     void recordUse(void* pointer, const TorchStream& user);
 
-    /// Gives back what it can of the default pool, and of private ones that have been released.
-    void emptyCache();
+    /// Gives back what it can of a private pool that has been released, or of all such and the default pool.
+    void emptyCache(MempoolId_t pool);
 
     [[nodiscard]] std::shared_ptr<Checkpoint> checkpoint(MempoolId_t pool);
 
@@ -100,6 +100,7 @@ private:
     void notePages(Detail::Span pages, bool taken) noexcept;
     void noteStitch(void* pointer, const Allocation& allocation, bool made);
     void noteChange(void* pointer, const Allocation& allocation, bool made, std::size_t allocatedBytes);
+    std::uint64_t partitionOf(MempoolId_t pool);
     void notePoolSize(MempoolId_t pool, std::uint64_t partition);
 
     DeviceIndex index_;

@@ -106,6 +106,13 @@ void Device::noteChange(void* pointer, const Allocation& allocation, bool made, 
     }
 }
 
+/// Zero for a pool that holds nothing of ours.
+std::uint64_t Device::partitionOf(MempoolId_t pool) {
+    const Detail::Mutex::Guard guard(poolFiguresMutex_);
+    const auto known = poolFigures_.find(pool);
+    return known != poolFigures_.end() ? known->second.partition : 0;
+}
+
 void Device::notePoolSize(MempoolId_t pool, std::uint64_t partition) {
     const std::size_t bytes = resource_.pool().heldBytes(partition);
     const Detail::Mutex::Guard guard(poolFiguresMutex_);

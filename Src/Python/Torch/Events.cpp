@@ -20,6 +20,8 @@ namespace {
 using c10::DeviceType;
 using c10::TensorImpl;
 
+thread_local constinit bool justWaited = false;
+
 class Twins {
 public:
     void record(std::uintptr_t event, CUstream stream) {
@@ -71,7 +73,10 @@ public:
     // A fence before the wait tells what was freed so far from what the stream frees next, when it is busy again.
     void trace_gpu_stream_synchronization(DeviceType type, std::uintptr_t stream) const override {
         attempt(type, [&] { Detail::recordFence(handleOf(stream)); });
+        justWaited = true;
     }
+
+    void trace_gpu_device_synchronization(DeviceType) const override { justWaited = true; }
 
     [[nodiscard]] std::string name() const override { return "mila_compute"; }
     void trace_gpu_event_creation(DeviceType, std::uintptr_t) const override {}
@@ -79,8 +84,6 @@ public:
     void trace_gpu_memory_allocation(DeviceType, std::uintptr_t) const override {}
     void trace_gpu_memory_deallocation(DeviceType, std::uintptr_t) const override {}
     void trace_gpu_stream_creation(DeviceType, std::uintptr_t) const override {}
-
-    void trace_gpu_device_synchronization(DeviceType) const override {}
 
 protected:
     [[noreturn]] static void noInterpreter() {
@@ -137,6 +140,8 @@ private:
 };
 
 } // namespace
+
+bool hasJustWaited() noexcept { return std::exchange(justWaited, false); }
 
 // `set_trace` works once in a process, and is left to those tools.
 void followTorchEvents() noexcept {

@@ -6,4 +6,7 @@ namespace Mila::Python {
 /// PyTorch's CUDA sanitizer has the hooks, and that may still take them over.
 void followTorchEvents() noexcept;
 
+/// Whether this thread has waited for a stream or a device since it last asked.
+bool hasJustWaited() noexcept;
+
 } // namespace Mila::Python

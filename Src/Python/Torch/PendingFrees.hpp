@@ -4,6 +4,7 @@
 
 #include <Mila/Compute/Cuda/Context.hpp>
 
+#include <deque>
 #include <list>
 
 namespace Mila::Python {
@@ -15,29 +16,39 @@ public:
     struct Free {
         void* pointer = nullptr;
         Allocation allocation;
-        std::vector<TorchStream> unmarked;
-        std::vector<Event> events;
+        std::size_t waits = 0;
     };
 
     [[nodiscard]] bool any() const noexcept { return any_.load(std::memory_order_relaxed); }
 
     void add(void* pointer, Allocation allocation) {
-        auto users = allocation.extras->users;
         const std::scoped_lock lock(mutex_);
         any_ = true;
-        mark(frees_.emplace_back(Free{pointer, std::move(allocation), std::move(users), {}}));
+        const auto free = frees_.insert(frees_.end(), Free{pointer, std::move(allocation)});
+        free->waits = free->allocation.extras->users.size();
+        for (const TorchStream& user : free->allocation.extras->users) {
+            Queue& queue = queues_[user.handle()];
+            queue.user = user;
+            queue.unmarked.push_back(free);
+            mark(queue);
+        }
     }
 
-    /// Takes out those that need wait no longer. It asks no further than the first that is still busy.
+    /// Takes out those that need wait no longer. Of each stream it asks no further than the first event that is busy.
     std::list<Free> collect() {
         std::list<Free> ended;
         const std::scoped_lock lock(mutex_);
-        std::ranges::for_each(frees_, mark);
-        for (auto next = frees_.begin(); next != frees_.end() && std::ranges::all_of(next->events, &Event::ready);) {
-            if (const auto free = next++; free->unmarked.empty()) {
-                ended.splice(ended.end(), frees_, free);
+        for (auto& [handle, queue] : queues_) {
+            for (mark(queue); !queue.marked.empty() && queue.marked.front().first.ready(); queue.marked.pop_front()) {
+                for (const auto free : queue.marked.front().second) {
+                    if (--free->waits == 0) {
+                        ended.splice(ended.end(), frees_, free);
+                    }
+                }
             }
         }
+        std::erase_if(queues_,
+                      [](const auto& entry) { return entry.second.marked.empty() && entry.second.unmarked.empty(); });
         any_ = !frees_.empty();
         return ended;
     }
@@ -45,8 +56,7 @@ public:
     /// Whether any waits for a stream's work, and not only for the end of a capture.
     [[nodiscard]] bool anyBusy() {
         const std::scoped_lock lock(mutex_);
-        return std::ranges::any_of(frees_,
-                                   [](const Free& free) { return !std::ranges::all_of(free.events, &Event::ready); });
+        return std::ranges::any_of(queues_, [](const auto& entry) { return !entry.second.marked.empty(); });
     }
 
     [[nodiscard]] std::map<void*, Allocation> all() {
@@ -59,24 +69,30 @@ public:
     }
 
 private:
-    static void mark(Free& free) {
-        for (auto user = free.unmarked.begin(); user != free.unmarked.end();) {
-            if (user->capturing()) {
-                ++user;
-                continue;
-            }
-            user->use([&](const StreamRef& stream) {
-                Event event(user->lasts() ? Detail::deviceOfStream(stream) : Detail::Context::of(stream.get()).device);
-                event.record(stream);
-                free.events.push_back(std::move(event));
-            });
-            user = free.unmarked.erase(user);
+    using Frees = std::vector<std::list<Free>::iterator>;
+
+    /// Those that wait for one stream.
+    struct Queue {
+        TorchStream user;
+        std::deque<std::pair<Event, Frees>> marked; ///< Oldest first.
+        Frees unmarked;
+    };
+
+    static void mark(Queue& queue) {
+        if (queue.unmarked.empty() || queue.user.capturing()) {
+            return;
         }
+        queue.user.use([&](const StreamRef& stream) {
+            Event event(queue.user.lasts() ? Detail::deviceOfStream(stream) : Detail::Context::of(stream.get()).device);
+            event.record(stream);
+            queue.marked.emplace_back(std::move(event), std::exchange(queue.unmarked, {}));
+        });
     }
 
     std::atomic<bool> any_{false};
     std::mutex mutex_;
-    std::list<Free> frees_; ///< Oldest first.
+    std::list<Free> frees_;
+    std::map<cudaStream_t, Queue> queues_;
 };
 
 } // namespace Mila::Python

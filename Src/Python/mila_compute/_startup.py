@@ -29,7 +29,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in ("torch", "cupy"):
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             load: Callable[[ModuleType], None] = spec.loader.exec_module

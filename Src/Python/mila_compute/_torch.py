@@ -19,6 +19,7 @@ _MEANINGLESS = (
     "reserved_bytes.large_pool.",
     "num_sync_all",
 )
+_NUMBERS = (".current.", ".peak.", ".allocated.", ".freed.", "_streams.")  # How the names of single figures end.
 
 
 def built_for() -> list[str]:
@@ -39,24 +40,38 @@ def plugin() -> str:
     return os.path.join(_FOLDER, _PREFIX + wanted + _SUFFIX)
 
 
-class _Figures(collections.OrderedDict[str, int]):
-    """PyTorch's figures without those that mean nothing here. Code that asks for one of those by name gets 0."""
+class _Figures(collections.OrderedDict[str, object]):
+    """PyTorch's figures, flat or nested, without those that mean nothing here. Asking for one of those gives 0."""
 
-    def __missing__(self, key: str) -> int:
-        if isinstance(key, str) and key.startswith(_MEANINGLESS):
-            return 0
-        raise KeyError(key)
+    _prefix = ""
+
+    @classmethod
+    def of(cls, figures: dict[str, object], prefix: str = "") -> "_Figures":
+        kept = cls()
+        kept._prefix = prefix
+        for key, value in figures.items():
+            if not (name := f"{prefix}{key}.").startswith(_MEANINGLESS):
+                kept[key] = cls.of(value, name) if isinstance(value, dict) and key == "reserved_bytes" else value
+        return kept
+
+    def __missing__(self, key: str) -> object:
+        if not (name := f"{self._prefix}{key}.").startswith(_MEANINGLESS):
+            raise KeyError(key)
+        return 0 if name.endswith(_NUMBERS) else self.of({}, name)
+
+    def __reduce__(self) -> tuple[object, ...]:  # So that a file with them opens without this package.
+        return collections.OrderedDict, (), None, None, iter(self.items())
 
 
-def _drop_meaningless(package: ModuleType) -> None:
-    original: Callable[..., dict[str, int]] = package.memory.memory_stats
+def _drop_meaningless(package: ModuleType, function: str) -> None:
+    original: Callable[..., dict[str, object]] = getattr(package.memory, function)
 
     @functools.wraps(original)
-    def memory_stats(*arguments: object, **named: object) -> _Figures:
-        return _Figures(each for each in original(*arguments, **named).items() if not each[0].startswith(_MEANINGLESS))
+    def pruned(*arguments: object, **named: object) -> _Figures:
+        return _Figures.of(original(*arguments, **named))
 
     for module in (package, package.memory):
-        vars(module)["memory_stats"] = memory_stats
+        setattr(module, function, pruned)
 
 
 def install() -> None:
@@ -70,5 +85,6 @@ def install() -> None:
     use.restype = ctypes.c_char_p
     if message := use():
         raise RuntimeError(message.decode())
-    _drop_meaningless(torch.cuda)
-    _drop_meaningless(torch.accelerator)
+    _drop_meaningless(torch.cuda, "memory_stats")
+    _drop_meaningless(torch.cuda, "memory_stats_as_nested_dict")
+    _drop_meaningless(torch.accelerator, "memory_stats")

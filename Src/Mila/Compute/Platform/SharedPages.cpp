@@ -53,10 +53,10 @@ std::byte* SharedPages::take(std::size_t bytes) {
     }
     if (last >= fresh) {
         System::commitShared(last, System::hugePageBytes);
-        forEachChunk(bytesBetween(fresh, last) + System::hugePageBytes, System::hugePageBytes,
-                     [fresh](std::size_t offset, std::size_t /*count*/, std::size_t /*thread*/) {
-                         System::populateShared(fresh + offset);
-                     });
+        const std::size_t pages = bytesBetween(fresh, last) / System::hugePageBytes + 1;
+        forEachOnThreads(pages, threadsFor(pages, 1), [fresh](std::size_t page, std::size_t /*thread*/) {
+            System::populateShared(fresh + page * System::hugePageBytes);
+        });
     }
     ++runsOnPage_[last];
     rollback.cancel();

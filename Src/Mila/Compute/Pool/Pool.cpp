@@ -173,6 +173,14 @@ void Pool::free(Lane::Free call) noexcept {
     }
 }
 
+void Pool::pollFor(Timeline& timeline) {
+    if (Lane* lane = cachedLane(timeline); lane != nullptr && lane->enter(timeline)) {
+        const ScopeExit atEnd([lane] { lane->leave(); });
+        lane->collect();
+        anyPending(lane->partition().commons().fences(lane->follower(), Tuning::mostPollsInRound));
+    }
+}
+
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
     if (partitions_.findHome(toAddress(pointer), cachedLane(timeline), [&](Lane& lane) {

@@ -92,6 +92,9 @@ public:
     /// that may not wait grow the pool.
     void clearBacklog() { reclaimer_.clearBacklog(); }
 
+    /// Asks about the freed memory that `timeline` cannot have yet, which allocations do only when they find no other.
+    void pollFor(Timeline& timeline);
+
     /// Makes the block's free wait for `timeline` too. Throws `std::invalid_argument` unless it is a live block.
     /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
     std::optional<Detail::Fence> recordUse(const void* pointer, Timeline& timeline);
@@ -113,6 +116,9 @@ public:
 
     /// Waits for the work on freed blocks, and gives back every unused page and record.
     void trim();
+
+    /// The same for the pages of one partition whose timelines have closed. It leaves all else as it is.
+    void trim(std::uint64_t partition) { reclaimer_.trim(partition); }
 
     /// Forgets all memory, because the source has lost it. Later frees of its blocks are ignored.
     void abandon() { reclaimer_.releaseAll(true); }

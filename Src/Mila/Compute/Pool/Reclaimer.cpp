@@ -179,7 +179,6 @@ bool Reclaimer::releaseUntil(const std::function<bool()>& enough) {
 
 void Reclaimer::trim() {
     backlogHurts_ = false;
-    growth_->startAfresh();
     const std::size_t records = partitions_->metadataBytes();
     reclaim(Tuning::leastTrimmedBytes, [] { return false; });
     releaseUnused(true);
@@ -191,6 +190,21 @@ void Reclaimer::trim() {
     if (records >= partitions_->metadataBytes() + Tuning::recordsWorthReturning) {
         System::trimMalloc();
     }
+}
+
+void Reclaimer::trim(std::uint64_t partition) {
+    if (const auto closed = partitions_->find(partition)) {
+        closed->retireClosed();
+        Commons& commons = closed->commons();
+        commons.releasePocket();
+        Stitches idle;
+        commons.evictStitches(0, idle);
+        growth_->retire(idle);
+        for (auto fences = commons.fences(nullptr, unbounded); awaitAny(fences, *context_->everything);) {
+        }
+        growth_->releasePages(commons, commons.filterFor(nullptr), false);
+    }
+    partitions_->mergeClosed();
 }
 
 void Reclaimer::releaseAll(bool remember) {

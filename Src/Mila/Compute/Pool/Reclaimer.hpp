@@ -28,6 +28,7 @@ public:
 
     /// Waits for the work on freed blocks, and returns every unused page and record.
     void trim();
+    void trim(std::uint64_t partition);
 
     /// Returns all memory, live or not. With `remember`, later frees of the live blocks are no mistake.
     void releaseAll(bool remember);

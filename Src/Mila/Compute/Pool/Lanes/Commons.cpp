@@ -71,6 +71,9 @@ Block* Commons::take(const Arena::Search& search, const Timeline* timeline) {
         if (run.hole == nullptr) {
             return arena_->take(search);
         }
+        if (run.hole->size == Tuning::pocketBytes) { // As it was placed when the hole was new, so that it comes back.
+            return arena_->take({run}, search);
+        }
         pocket_ = arena_->heap().take(run.hole, Span{run.address, std::min(run.size, Tuning::pocketBytes)});
     }
     Block* block = pocket_->size == search.size ? std::exchange(pocket_, nullptr)

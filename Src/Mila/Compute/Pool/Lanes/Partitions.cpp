@@ -45,14 +45,18 @@ bool Partitions::mergeClosed() {
            }) != 0;
 }
 
-std::size_t Partitions::bytesOf(std::uint64_t number) {
+std::shared_ptr<Partition> Partitions::find(std::uint64_t number) {
     const Mutex::Guard guard(mutex_);
     const auto known = others_.find(number);
-    if (known == others_.end()) {
-        return 0;
+    return known != others_.end() ? known->second : nullptr;
+}
+
+std::size_t Partitions::bytesOf(std::uint64_t number) {
+    std::size_t bytes = 0;
+    if (const auto partition = find(number)) {
+        bytes = partition->commons().bytes();
+        partition->forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
     }
-    std::size_t bytes = known->second->commons().bytes();
-    known->second->forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
     return bytes;
 }
 

@@ -63,6 +63,9 @@ public:
     /// Merges the partitions whose timelines have all closed into the main one. True if there were any.
     bool mergeClosed();
 
+    /// One other than the main one, or null.
+    [[nodiscard]] std::shared_ptr<Partition> find(std::uint64_t number);
+
     /// What a partition other than the main one has, used or free.
     [[nodiscard]] std::size_t bytesOf(std::uint64_t number);
 

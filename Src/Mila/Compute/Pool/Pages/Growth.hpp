@@ -82,9 +82,6 @@ public:
         pages_.watch(std::move(watcher));
     }
 
-    /// Forgets what earlier requests have taught it.
-    virtual void startAfresh() noexcept {}
-
     /// The most that the pool could come to hold, by its limit and its source. It asks the source.
     [[nodiscard]] std::size_t ceiling() const;
 

@@ -12,7 +12,6 @@ public:
     [[nodiscard]] bool releasesFirst(const Need& need) const noexcept override {
         return need.bloated && mayRelease(need);
     }
-    void startAfresh() noexcept override { largestSegment_ = 0; }
 
 private:
     [[nodiscard]] bool mayRelease(const Need& need) const noexcept {
@@ -23,8 +22,7 @@ private:
     // proportion.
     [[nodiscard]] std::size_t segmentFor(const Need& need, std::size_t heapBytes) const noexcept {
         const std::size_t size = Arena::footprint(need.search.size);
-        const bool doubles = need.bloated && !mayRelease(need) && size > largestSegment_ &&
-                             std::bit_ceil(size) <= source_->shape().capacity;
+        const bool doubles = need.bloated && !mayRelease(need) && std::bit_ceil(size) <= source_->shape().capacity;
         if (doubles || heapBytes < Tuning::leastPackedHeapBytes ||
             source_->shape().granularity >= Tuning::pocketBytes) {
             const std::size_t step = stepFor(heapBytes, Tuning::growthShareForSegments, Tuning::usualGrowthBytes);
@@ -40,13 +38,10 @@ private:
         }
         const std::size_t bytes = checkedGrowth(need.tight() ? need.search.size : segmentFor(need, space.bytes()));
         Block* segment = addInUse(space, pages_.addSegment(bytes));
-        largestSegment_ = std::max(largestSegment_.load(), bytes);
         const Space::Guard guard(space.lock);
         Block* hole = space.arena().heap().give(segment);
         return space.arena().take({{*hole, hole}}, need.search);
     }
-
-    std::atomic<std::size_t> largestSegment_{0}; ///< Since the last trim.
 };
 
 /// A segment for each block, at its exact size, so that sanitizers see its bounds.
