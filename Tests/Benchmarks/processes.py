@@ -87,12 +87,16 @@ def run_in_turns(tables: Tables, commands: Sequence[Command]) -> None:
     None starts during another's turn: a new context takes the driver's locks and some of the card's memory.
     """
     processes = [Process(command, MILA_BENCH_TURNS="1") for command in commands]
-    for process in processes:
-        with process.limited():
-            process.read(tables, until=READY)
-    for process in processes:
-        with process.limited():
-            process.finish(tables, b"\n")
+    try:
+        for process in processes:
+            with process.limited():
+                process.read(tables, until=READY)
+        for process in processes:
+            with process.limited():
+                process.finish(tables, b"\n")
+    finally:
+        for process in processes:
+            process.child.kill()
 
 
 def await_turn() -> None:

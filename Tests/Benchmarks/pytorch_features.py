@@ -34,7 +34,8 @@ def training(forward: Callable[[torch.Tensor], torch.Tensor], model: nn.Module, 
 
 
 def compiled(mode: str) -> Round:
-    model = nn.Sequential(layer(1024), layer(1024))
+    """Without attention, whose many shapes of product would take minutes to tune."""
+    model = nn.Sequential(*(layer(1024).get_submodule("feed") for _ in range(4)))
     return training(torch.compile(model, mode=mode), model, [(16, 512, 1024)] * 8)
 
 
@@ -73,12 +74,12 @@ def static_cache() -> Round:
     return partial(generate, prompts, min_new_tokens=64, max_new_tokens=64, cache_implementation="static")
 
 
-def trainer() -> Round:
-    """Hugging Face's Trainer, whose loader pins batches of random lengths."""
+def trainer(steps: int) -> Round:
+    """Hugging Face's Trainer, whose loader pins batches of random lengths. It empties the cache as it starts."""
     import transformers as hf
 
     lengths, model = random.Random(0), small_llama()
-    batches = [torch.randint(32000, (16, lengths.randint(128, 512))) for _ in range(12)]
+    batches = [torch.randint(32000, (16, lengths.randint(128, 512))) for _ in range(steps)]
     settings = hf.TrainingArguments(
         tempfile.mkdtemp(), per_device_train_batch_size=1, num_train_epochs=1, save_strategy="no", disable_tqdm=True
     )
@@ -112,8 +113,8 @@ def graphs() -> Round:
     return capture_all
 
 
-def measure(job: Job, work: Round, rounds: int = 5) -> None:
-    results = [work().clone() for _ in range(3)]  # Graph trees warm up, record, and then replay.
+def measure(job: Job, work: Round, rounds: int) -> None:
+    results = [work().clone() for _ in range(min(rounds, 3))]  # Graph trees warm up, record, and then replay.
     empty_cache()
     await_turn()
     torch.cuda.reset_peak_memory_stats()
@@ -148,7 +149,8 @@ def pin(job: Job, total: int, least: int, most: int) -> None:
 
 FEATURES: dict[str, Callable[[], Round]] = {
     **{f"compile {mode}": partial(compiled, mode) for mode in ("default", "reduce-overhead", "max-autotune")},
-    **{make.__name__: make for make in (static_cache, trainer, fsdp2_alone, offloading, graphs)},
+    **{f"trainer, {steps} steps": partial(trainer, steps) for steps in (12, 96)},
+    **{make.__name__: make for make in (static_cache, fsdp2_alone, offloading, graphs)},
 }
 PINNINGS = {
     "20 GiB in large tensors": (20 * GIB, MIB, 256 * MIB),
@@ -174,7 +176,7 @@ def main() -> None:
     else:
         work = FEATURES[job.name]()
         gc.freeze()  # Or a collection at each capture would walk all of PyTorch.
-        measure(job, work)
+        measure(job, work, 2 if job.name == "trainer, 96 steps" else 5)
     os._exit(0)  # Python and PyTorch would take a second to wind down, while the next process waits.
 
 

@@ -35,7 +35,7 @@ PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit", "CUDA pool"
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
 COMPILED = ("compile default", *WITH_GRAPH_TREES)
-FEATURES = (*COMPILED, "trainer", "fsdp2_alone", "offloading", "graphs")
+FEATURES = (*COMPILED, "trainer, 12 steps", "trainer, 96 steps", "fsdp2_alone", "offloading", "graphs")
 PINNINGS = ("20 GiB in large tensors", "2 GiB in small tensors")
 PINNING_MODES = {
     "Mila": {},
@@ -74,8 +74,8 @@ def job(allocator: str, *words: str) -> Command:
     return Command((sys.executable, HERE / "pytorch_jobs.py", allocator, *words), TORCH_MODES.get(allocator, {}))
 
 
-def feature(allocator: str, name: str) -> Command:
-    variables = (TORCH_MODES | PINNING_MODES)[allocator] | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+def feature(allocator: str, name: str, compilers: int = 1) -> Command:
+    variables = (TORCH_MODES | PINNING_MODES)[allocator] | {"TORCHINDUCTOR_COMPILE_THREADS": str(compilers)}
     return Command((sys.executable, HERE / "pytorch_features.py", allocator, name), variables)
 
 
@@ -107,7 +107,7 @@ def jobs(tables: Tables, setup: Setup) -> None:
 def torch_features(tables: Tables, setup: Setup) -> None:
     """What PyTorch and Hugging Face build on the allocator, with a process for each allocator and feature."""
     first = no_tables()  # These fill the compiler's cache, so that all then run the same kernels.
-    run_in_turns(first, [feature("Mila", name) for name in chosen(COMPILED, setup.loads)])
+    run_in_turns(first, [feature("Mila", name, 4) for name in chosen(COMPILED, setup.loads)])
     for command, status in first.get("failed", {}).items():
         tables["failed"][command] = status
     pairs = itertools.product(chosen(FEATURES, setup.loads), chosen(("Mila", *TORCH_MODES), setup.allocators))

@@ -61,7 +61,7 @@ RANDOM_SIZES = ("random_2", "random_4", "random_8", "random_16")
 SERVING = ("serving", "serving, capped")
 IN_PYTORCH = (
     *("compile default", "compile reduce-overhead", "compile max-autotune"),
-    *("static_cache", "trainer", "fsdp2_alone", "offloading"),
+    *("static_cache", "trainer, 12 steps", "trainer, 96 steps", "fsdp2_alone", "offloading"),
 )
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
@@ -128,7 +128,13 @@ TARGETS = [
     quicker("PyTorch step, ms", 1),
     quicker("PyTorch round, ms", 1, "Mila", *IN_PYTORCH),
     Target("PyTorch round, ms", "within 1.5x", lambda row: row["Mila"] <= 1.5 * min(peers(row)), ("graphs",)),
-    Target("PyTorch reserved, MiB", "no more than the tightest peer", lambda row: row["Mila"] <= min(peers(row))),
+    Target("PyTorch reserved, MiB", "no more than any peer", lambda row: row["Mila"] <= min(peers(row)), IN_PYTORCH),
+    Target(  # PyTorch async leaves the memory of its graphs out of its figures.
+        "PyTorch reserved, MiB",
+        "no more than expandable",
+        lambda row: row["Mila"] <= row["PyTorch expandable"],
+        ("graphs",),
+    ),
     quicker("PyTorch pinning, ms", 5, "Mila", "20 GiB in large tensors"),
     at_most("PyTorch pinned over asked", 1.02, "20 GiB in large tensors"),
     higher("PyTorch largest batch in 12 GiB", 1),
