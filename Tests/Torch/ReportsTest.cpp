@@ -61,6 +61,17 @@ TEST_F(Reports, TheFiguresCountEachClassOfSize) {
     EXPECT_THAT(stats().allocation.front(), testing::FieldsAre(1, 1, 0, 0));
 }
 
+TEST_F(Reports, AFreedTensorIsActiveUntilItsRecordedStreamHasFinished) {
+    const CUDAStream user = newStream();
+    Gpu::Gate gate(user);
+    Torch::recordStream(tensor(mebi), user);
+    EXPECT_EQ(stats().allocated_bytes.front().current, 0);
+    EXPECT_EQ(stats().active_bytes.front().current, mebi);
+    EXPECT_TRUE(gate.open());
+    user.synchronize();
+    EXPECT_EQ(stats().active_bytes.front().current, 0);
+}
+
 TEST_F(Reports, TheyIncludeWhatOthersHaveInThePool) {
     const c10::DataPtr own = tensor(512);
     const TensorBuffer<char, CudaDeviceMemoryResource> other(mebi);

@@ -37,6 +37,7 @@ protected:
     void TearDown() override {
         Torch::recordHistory(false, nullptr, 1, Torch::RecordContext::NEVER, true, {});
         Torch::setMemoryFraction(1, 0);
+        EXPECT_CUDA(cudaDeviceSynchronize());
         Torch::emptyCache();
         EXPECT_EQ(stats().active.front().current, 0);
         EXPECT_EQ(stats().reserved_bytes.front().current, 0);

@@ -149,10 +149,15 @@ void Device::open(void* pointer, std::size_t bytes, const TorchStream& stream, s
 void Device::free(void* pointer, Allocation allocation, std::size_t allocatedBytes) {
     const History::Call call(books_->history, Level::ALL);
     noteChange(pointer, allocation, false, allocatedBytes);
+    if (allocation.awaitsUsers()) [[unlikely]] {
+        return pending_.add(pointer, std::move(allocation));
+    }
+    giveBack(pointer, allocation);
     if (allocation.hasUsers()) [[unlikely]] {
-        pending_.add(pointer, std::move(allocation));
-    } else {
-        giveBack(pointer, allocation);
+        settleFigures();
+        // An event for one that is capturing would come later, from any thread, and could fall into the next capture.
+        std::erase_if(allocation.extras->users, std::mem_fn(&TorchStream::capturing));
+        allocation.hasUsers() ? stillActive_.add(pointer, std::move(allocation)) : books_->ledger.settle(allocation);
     }
 }
 
@@ -177,7 +182,7 @@ void Device::giveBack(void* pointer, const Allocation& allocation) {
 }
 
 void Device::recordUse(void* pointer, const TorchStream& user) {
-    if (!books_->ledger.addUser(pointer, user)) {
+    if (books_->ledger.addUser(pointer, user)) {
         user.use([&](const StreamRef& stream) { resource_.delayFree(pointer, stream); });
     }
 }

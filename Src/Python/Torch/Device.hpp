@@ -97,6 +97,7 @@ private:
     void giveBack(void* pointer, const Allocation& allocation);
     void applyLimit() noexcept;
 
+    void settleFigures();
     void notePages(Detail::Span pages, bool taken) noexcept;
     void noteStitch(void* pointer, const Allocation& allocation, bool made);
     void noteChange(void* pointer, const Allocation& allocation, bool made, std::size_t allocatedBytes);
@@ -109,6 +110,7 @@ private:
     NativePools native_;
     PrivatePools pools_;
     PendingFrees pending_;
+    PendingFrees stillActive_; ///< Ordinary ones, which the pool has back. They are here only for the figures.
     std::atomic<double> fraction_{1};
     std::atomic<std::size_t> allowedBytes_{Detail::unbounded};
     std::atomic<std::size_t> nativeBytes_{0};

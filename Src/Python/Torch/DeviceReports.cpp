@@ -60,6 +60,14 @@ void complete(Torch::SegmentInfo& segment, const std::map<void*, Allocation>& li
 
 } // namespace
 
+void Device::settleFigures() {
+    if (stillActive_.any() && !Detail::forked()) {
+        for (const auto& ended : stillActive_.collect()) {
+            books_->ledger.settle(ended.allocation);
+        }
+    }
+}
+
 void Device::notePages(Detail::Span pages, bool taken) noexcept {
     books_->ledger.withFigures(index_, [&](Ledger::Figures& figures) {
         Stat& reserved = figures.torch.reserved_bytes.front();
@@ -133,6 +141,7 @@ Device::PoolFigures Device::poolFigures() {
 }
 
 Torch::DeviceStats Device::statistics() {
+    settleFigures();
     auto [stats, pooledBytes, pooledBlocks, pooledEver] = books_->ledger.withFigures(index_, std::identity());
     const MemoryStatistics pool = resource_.statistics();
     if (pool.allocations > pooledEver) {
@@ -158,6 +167,7 @@ void Device::resetAccumulated() {
 }
 
 void Device::resetPeaks() {
+    settleFigures();
     resource_.resetPeaks();
     const Detail::Mutex::Guard guard(poolFiguresMutex_);
     books_->ledger.withFigures(

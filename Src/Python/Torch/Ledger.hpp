@@ -17,7 +17,7 @@ struct Allocation {
         MempoolId_t pool = defaultPool;
         std::shared_ptr<Timeline> timeline; ///< Of its private pool and stream.
         bool native = false; ///< PyTorch's own allocator has made it.
-        std::vector<TorchStream> users; ///< From `record_stream`, if it is private or native.
+        std::vector<TorchStream> users; ///< From `record_stream`.
     };
 
     [[nodiscard]] std::size_t size() const noexcept { return Detail::roundUp(bytes, Detail::cudaAlignment); }
@@ -27,6 +27,9 @@ struct Allocation {
 
     /// Whether the device's pool takes care of its other streams.
     [[nodiscard]] bool ordinary() const noexcept { return !extras || (!extras->native && !extras->timeline); }
+
+    /// Whether its memory stays with the plug-in after its free, until its users have finished.
+    [[nodiscard]] bool awaitsUsers() const noexcept { return hasUsers() && !ordinary(); }
 
     std::size_t bytes = 0;
     TorchStream stream;
@@ -39,7 +42,7 @@ class Ledger {
 public:
     struct Figures {
         Torch::DeviceStats torch;
-        std::size_t pooledBytes = 0; ///< What the device's pool counts of the active ones.
+        std::size_t pooledBytes = 0; ///< What the device's pool counts as live of them.
         std::size_t pooledBlocks = 0;
         std::uint64_t pooledEver = 0;
     };
@@ -52,7 +55,8 @@ public:
         const std::scoped_lock lock(lock_);
         const Allocation& added = live_.emplace(pointer, std::move(allocation)).first->second;
         count(added, &Stat::increase);
-        countActive(added, &Stat::increase, 1);
+        countActive(added, &Stat::increase);
+        countPooled(added, 1);
         return allocatedOn(added.device);
     }
 
@@ -67,15 +71,17 @@ public:
         live_.erase(known);
         count(closed, &Stat::decrease);
         if (!closed.hasUsers()) {
-            countActive(closed, &Stat::decrease, -1);
+            countActive(closed, &Stat::decrease);
         }
+        countPooled(closed, closed.awaitsUsers() ? 0 : -1);
         const std::size_t rest = allocatedOn(closed.device);
         return std::pair(std::move(closed), rest);
     }
 
     void settle(const Allocation& allocation) noexcept {
         const std::scoped_lock lock(lock_);
-        countActive(allocation, &Stat::decrease, -1);
+        countActive(allocation, &Stat::decrease);
+        countPooled(allocation, allocation.awaitsUsers() ? -1 : 0);
     }
 
     [[nodiscard]] std::optional<Allocation> find(const void* pointer) {
@@ -84,18 +90,22 @@ public:
         return known != live_.end() ? std::optional(known->second) : std::nullopt;
     }
 
-    /// False for an ordinary block, and for one that is not live.
+    /// Returns whether the device's pool must be told too. Of such a block's users only the figures need to know here,
+    /// so those whose handles may be gone by its free are left out.
     bool addUser(void* pointer, const TorchStream& user) {
         const std::scoped_lock lock(lock_);
         const auto known = live_.find(pointer);
-        if (known == live_.end() || known->second.ordinary()) {
-            return false;
+        if (known == live_.end()) {
+            return true;
         }
-        if (auto& users = known->second.extras->users;
-            user != known->second.stream && std::ranges::find(users, user) == users.end()) {
-            users.push_back(user);
+        Allocation& allocation = known->second;
+        if (user != allocation.stream && (user.lasts() || !allocation.ordinary())) {
+            allocation.extras = allocation.extras ? allocation.extras : std::make_shared<Allocation::Extras>();
+            if (auto& users = allocation.extras->users; std::ranges::find(users, user) == users.end()) {
+                users.push_back(user);
+            }
         }
-        return true;
+        return allocation.ordinary();
     }
 
     /// Those of a device, or of one pool on it.
@@ -135,12 +145,15 @@ private:
         count(stats.allocated_bytes, allocation, change, allocation.size());
     }
 
-    [[gnu::always_inline]] void countActive(const Allocation& allocation, Change change, int sign) noexcept {
+    [[gnu::always_inline]] void countActive(const Allocation& allocation, Change change) noexcept {
         Figures& figures = of(allocation.device);
         count(figures.torch.active, allocation, change, 1);
         count(figures.torch.active_bytes, allocation, change, allocation.size());
         count(figures.torch.requested_bytes, allocation, change, allocation.bytes);
-        if (!allocation.native()) {
+    }
+
+    [[gnu::always_inline]] void countPooled(const Allocation& allocation, int sign) noexcept {
+        if (Figures& figures = of(allocation.device); !allocation.native()) {
             figures.pooledBytes += static_cast<std::size_t>(sign) * allocation.bytes;
             figures.pooledBlocks += static_cast<std::size_t>(sign);
             figures.pooledEver += sign > 0 ? 1 : 0;

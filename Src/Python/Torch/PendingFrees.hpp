@@ -9,8 +9,8 @@
 
 namespace Mila::Python {
 
-/// Freed blocks of private pools that other streams have used. Such a pool's work never ends as the library sees it, so
-/// these wait here, by PyTorch's rule: for an event on each user, which is recorded once that is not capturing.
+/// Freed blocks that other streams have used, which wait by PyTorch's rule: for an event on each user, which is
+/// recorded once that is not capturing. Private pools need this, since their work never ends as the library sees it.
 class PendingFrees {
 public:
     struct Free {
