@@ -49,7 +49,8 @@ TEST_F(Pinned, ABlockServesAgainAtOnceUnlessAStreamIsCopyingIt) {
     EXPECT_TRUE(busy.gate.open());
     stream.synchronize();
     EXPECT_EQ(host().allocate(bytes).get(), address);
-    EXPECT_FALSE(host().record_event(&address, nullptr, stream));
+    char local = 0;
+    EXPECT_FALSE(host().record_event(&local, nullptr, stream));
 }
 
 TEST_F(Pinned, SoDoesTheFirstSmallOne) {

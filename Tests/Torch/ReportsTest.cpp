@@ -27,7 +27,7 @@ public:
     void change(Address start, std::size_t bytes, bool added) {
         EXPECT_TRUE(holds(start, bytes, !added));
         for (const auto& [edge, step] : {std::pair(start, added ? 1 : -1), std::pair(start + bytes, added ? -1 : 1)}) {
-            if ((steps_[edge] += step) == 0) {
+            if (steps_[edge] += step; steps_[edge] == 0) {
                 steps_.erase(edge);
             }
         }
@@ -105,7 +105,9 @@ TEST_F(Reports, TheHistoryOfARandomProgramLeadsToItsSnapshot) {
             byHistory.change(entry.addr_, entry.size_, entry.action_ == Action::SEGMENT_MAP);
         } else {
             ASSERT_TRUE(byHistory.holds(entry.addr_, entry.size_));
-            entry.action_ == Action::ALLOC ? allocated.insert(entry.addr_).second : allocated.erase(entry.addr_) != 0;
+            if (allocated.erase(entry.addr_); entry.action_ == Action::ALLOC) {
+                allocated.insert(entry.addr_);
+            }
         }
         ASSERT_NE(entry.context_, nullptr);
     }

@@ -201,9 +201,10 @@ public:
         Torch::SnapshotInfo taken = books_.native->snapshot(defaultPool, false); // It has the settings.
         const auto native = std::exchange(taken.segments, {});
         taken.device_traces.clear();
-        for (DeviceIndex device = 0; device < std::ssize(devices_); ++device) {
+        for (const auto& each : devices_) {
+            const DeviceIndex device = each->index();
             std::size_t active = 0;
-            for (Torch::SegmentInfo& segment : at(device).segments(pool, native)) {
+            for (Torch::SegmentInfo& segment : each->segments(pool, native)) {
                 active += segment.active_size;
                 taken.segments.push_back(std::move(segment));
             }

@@ -81,7 +81,11 @@ void* Device::takeNative(std::size_t bytes, const TorchStream& stream, MempoolId
         }
     };
     void* pointer = attempt();
-    if (pointer == nullptr && (resource_.trim(), pointer = attempt()) == nullptr) {
+    if (pointer == nullptr) {
+        resource_.trim();
+        pointer = attempt();
+    }
+    if (pointer == nullptr) {
         const MemoryStatistics now = resource_.statistics();
         throw OutOfMemory(resource_.pool().name(), {bytes, now.liveBytes, now.heldBytes,
                                                     resource_.pool().source().freeBytes(), resource_.pool().limit()});

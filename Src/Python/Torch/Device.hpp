@@ -81,6 +81,7 @@ public:
     /// Counts and records the failure, and returns its message.
     std::string noteFailure(std::size_t bytes, const TorchStream& stream, const OutOfMemory& error);
 
+    [[nodiscard]] DeviceIndex index() const noexcept { return index_; }
     [[nodiscard]] std::size_t totalBytes() const;
     [[nodiscard]] const CudaDeviceMemoryResource& resource() const noexcept { return resource_; }
     [[nodiscard]] PrivatePools& pools() noexcept { return pools_; }

@@ -55,7 +55,8 @@ public:
     /// `pointer` may lie anywhere in a block, and `context` may be that of a storage which only borrows it.
     bool record_event(void* pointer, void* context, c10::Stream stream) override {
         void* block = blockAround(pointer);
-        if (block == nullptr && (block = blockAround(context)) == nullptr) {
+        block = block != nullptr ? block : blockAround(context);
+        if (block == nullptr) {
             return native_->record_event(pointer, context, stream);
         }
         TorchStream(c10::cuda::CUDAStream(stream)).use([&](const StreamRef& user) {
@@ -190,10 +191,12 @@ private:
 
     void* blockAround(const void* pointer) {
         const Detail::Mutex::Guard guard(mutex_);
-        auto known = live_.upper_bound(Detail::toAddress(pointer));
-        const bool inside =
-            known != live_.begin() && (--known, Detail::toAddress(pointer) - known->first < known->second.bytes);
-        return inside ? Detail::toPointer(known->first) : nullptr;
+        const auto above = live_.upper_bound(Detail::toAddress(pointer));
+        if (above == live_.begin()) {
+            return nullptr;
+        }
+        const auto& [start, block] = *std::prev(above);
+        return Detail::toAddress(pointer) - start < block.bytes ? Detail::toPointer(start) : nullptr;
     }
 
     void noteSegment(Detail::Span segment, bool taken) noexcept {
