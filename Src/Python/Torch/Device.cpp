@@ -38,7 +38,7 @@ void* Device::allocate(std::size_t bytes, const TorchStream& stream) {
     auto place = pools_.anyRoute() ? pools_.placeFor(stream) : std::nullopt;
     void* pointer = nullptr;
     try {
-        pointer = take(bytes, stream, place ? &*place : nullptr);
+        pointer = take(bytes, stream, place);
     } catch (const OutOfMemory&) {
         pointer = takeAtLimit(bytes, stream, place);
     }
@@ -46,8 +46,8 @@ void* Device::allocate(std::size_t bytes, const TorchStream& stream) {
     return pointer;
 }
 
-void* Device::take(std::size_t bytes, const TorchStream& stream, const Place* place) {
-    if (place == nullptr) [[likely]] {
+void* Device::take(std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place) {
+    if (!place) [[likely]] {
         return stream.use([&](const StreamRef& ref) {
             if (hasJustWaited() && ref.timeline() != nullptr) [[unlikely]] { // Programs expect freed memory back then.
                 resource_.pool().pollFor(*ref.timeline());
@@ -69,7 +69,7 @@ void* Device::take(std::size_t bytes, const TorchStream& stream, const Place* pl
 // Its failure becomes ours, so that each is counted and observed once, and only after our idle pages have gone.
 void* Device::takeNative(std::size_t bytes, const TorchStream& stream, MempoolId_t pool) {
     const auto attempt = [&]() -> void* {
-        const std::size_t allowed = allowedBytes_;
+        const std::size_t allowed = allowedBytes();
         const std::size_t room = std::min(allowed - std::min(allowed, resource_.pool().heldBytes()), totalBytes());
         try {
             return native_.within(pool, [&](Torch::CUDAAllocator& allocator) {
@@ -111,7 +111,7 @@ void* Device::takeAtLimit(std::size_t bytes, const TorchStream& stream, std::opt
     }
     for (auto& other : places) {
         try {
-            void* pointer = take(bytes, stream, other ? &*other : nullptr);
+            void* pointer = take(bytes, stream, other);
             place = std::move(other);
             return pointer;
         } catch (const OutOfMemory&) { // NOLINT(bugprone-empty-catch): the first failure is the one to report.
@@ -120,9 +120,9 @@ void* Device::takeAtLimit(std::size_t bytes, const TorchStream& stream, std::opt
     std::rethrow_exception(failure);
 }
 
-void* Device::takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const Place* place) {
-    Timeline* timeline = place != nullptr ? place->timeline.get() : stream.use(std::mem_fn(&StreamRef::timeline));
-    const bool usable = timeline != nullptr && (place != nullptr || !stream.capturing());
+void* Device::takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place) {
+    Timeline* timeline = place ? place->timeline.get() : stream.use(std::mem_fn(&StreamRef::timeline));
+    const bool usable = timeline != nullptr && (place || !stream.capturing());
     return usable ? resource_.startedPool().allocateAt(pointer, bytes, *timeline) : nullptr;
 }
 
@@ -130,7 +130,7 @@ void* Device::allocateAt(void* pointer, std::size_t bytes, const TorchStream& st
     const History::Call call(books_->history, Level::STATE);
     collect();
     auto place = pools_.placeFor(stream);
-    if (takeAt(pointer, bytes, stream, place ? &*place : nullptr) == nullptr) {
+    if (takeAt(pointer, bytes, stream, place) == nullptr) {
         TORCH_CHECK(place ? place->native : nativeBytes_ != 0, "there is no free block of ", bytes, " bytes at ",
                     pointer, " for this stream and memory pool");
         place = Place{{}, place ? place->pool : defaultPool, nullptr, true, {}};
@@ -241,7 +241,7 @@ std::vector<void*> Device::restore(const Checkpoint& checkpoint) {
     }
     for (const auto& [pointer, was] : checkpoint.live) {
         std::optional place = Place{{}, checkpoint.pool, was.extras->timeline, was.native(), {}};
-        TORCH_CHECK(was.native() || takeAt(pointer, was.bytes, was.stream, &*place) != nullptr,
+        TORCH_CHECK(was.native() || takeAt(pointer, was.bytes, was.stream, place) != nullptr,
                     "the checkpoint's block at ", pointer, " is no longer free in its memory pool");
         open(pointer, was.bytes, was.stream, place, was.extras->stack ? was.extras->stack : call.stack());
     }
@@ -253,20 +253,23 @@ std::size_t Device::totalBytes() const { return CudaDeviceProps::of(index_).tota
 void Device::setFraction(double fraction) {
     TORCH_CHECK_VALUE(fraction >= 0 && fraction <= 1, "Invalid fraction value: ", fraction, ". Allowed range: 0~1");
     fraction_ = fraction;
-    allowedBytes_ =
-        fraction < 1 ? static_cast<std::size_t>(fraction * static_cast<double>(totalBytes())) : Detail::unbounded;
     applyLimit();
 }
 
-void Device::applyLimit() noexcept {
-    const std::size_t allowed = allowedBytes_;
+std::size_t Device::allowedBytes() const {
+    const double share = fraction_;
+    return share < 1 ? static_cast<std::size_t>(share * static_cast<double>(totalBytes())) : Detail::unbounded;
+}
+
+void Device::applyLimit() {
+    const std::size_t allowed = allowedBytes();
     resource_.setLimit(allowed != Detail::unbounded ? std::optional(allowed - std::min(allowed, nativeBytes_.load()))
                                                     : std::nullopt);
 }
 
 void Device::noteNativeSegment(const History::Entry& entry, bool taken) {
     taken ? nativeBytes_ += entry.size_ : nativeBytes_ -= entry.size_;
-    if (allowedBytes_ != Detail::unbounded) {
+    if (fraction_ < 1) {
         applyLimit();
     }
     notePages({entry.addr_, entry.size_}, taken);

@@ -89,14 +89,15 @@ public:
 private:
     using Place = PrivatePools::Place;
 
-    void* take(std::size_t bytes, const TorchStream& stream, const Place* place);
+    void* take(std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place);
     void* takeNative(std::size_t bytes, const TorchStream& stream, MempoolId_t pool);
     void* takeAtLimit(std::size_t bytes, const TorchStream& stream, std::optional<Place>& place);
-    void* takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const Place* place);
+    void* takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place);
     void open(void* pointer, std::size_t bytes, const TorchStream& stream, std::optional<Place>& place,
               const Stack& stack);
     void giveBack(void* pointer, const Allocation& allocation);
-    void applyLimit() noexcept;
+    [[nodiscard]] std::size_t allowedBytes() const;
+    void applyLimit();
 
     void settleFigures();
     void notePages(Detail::Span pages, bool taken) noexcept;
@@ -113,7 +114,6 @@ private:
     PendingFrees pending_;
     PendingFrees stillActive_; ///< Ordinary ones, which the pool has back. They are here only for the figures.
     std::atomic<double> fraction_{1};
-    std::atomic<std::size_t> allowedBytes_{Detail::unbounded};
     std::atomic<std::size_t> nativeBytes_{0};
     std::atomic<std::uint64_t> timesAtLimitAtReset_{0};
     Detail::Mutex poolFiguresMutex_;

@@ -205,7 +205,7 @@ std::string Device::noteFailure(std::size_t bytes, const TorchStream& stream, co
     c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(bytes), allocated, reserved, {c10::kCUDA, index_});
     return c10::str("CUDA out of memory. Tried to allocate ", format_size(bytes), ". GPU ", int{index_},
                     " has a total capacity of ", format_size(totalBytes()), " of which ", format_size(free),
-                    " is free. ", fraction_ < 1 ? format_size(allowedBytes_) + " allowed; " : "",
+                    " is free. ", fraction_ < 1 ? format_size(allowedBytes()) + " allowed; " : "",
                     "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
                     format_size(reserved - std::min(reserved, allocated)),
                     " is reserved by PyTorch but unallocated. MilaCompute is ", error.what());

@@ -61,7 +61,8 @@ void History::add(Entry::Action action, DeviceIndex device, Detail::Span span, c
     }
     try {
         const Labels none;
-        const Labels& own = labels() != nullptr ? *labels() : none;
+        const Labels* known = labels();
+        const Labels& own = known != nullptr ? *known : none;
         const std::scoped_lock lock(mutex_);
         Entry entry(action, device, span.address, span.size, stream, std::move(pool), c10::getApproximateTime(),
                     presentCall != nullptr && level_ >= Level::ALLOC ? presentCall->stack() : nullptr,

@@ -179,7 +179,7 @@ private:
         PinnedAllocator& self = *instance;
         const History::Call call(self.history_, History::Level::ALL);
         Detail::Span block{Detail::toAddress(pointer), 0};
-        if (const std::scoped_lock lock(self.mutex_); const auto known = self.live_.extract(block.address)) {
+        if (const Detail::Mutex::Guard guard(self.mutex_); const auto known = self.live_.extract(block.address)) {
             block.size = known.mapped().bytes;
             self.stats_.active_requests.decrease(1);
             self.stats_.active_bytes.decrease(block.size);
