@@ -128,12 +128,11 @@ TARGETS = [
     quicker("PyTorch step, ms", 1),
     quicker("PyTorch round, ms", 1, "Mila", *IN_PYTORCH),
     Target("PyTorch round, ms", "within 1.5x", lambda row: row["Mila"] <= 1.5 * min(peers(row)), ("graphs",)),
-    Target("PyTorch reserved, MiB", "no more than any peer", lambda row: row["Mila"] <= min(peers(row)), IN_PYTORCH),
-    Target(  # PyTorch async leaves the memory of its graphs out of its figures.
+    Target(
         "PyTorch reserved, MiB",
-        "no more than expandable",
-        lambda row: row["Mila"] <= row["PyTorch expandable"],
-        ("graphs",),
+        "no more than any peer",
+        lambda row: row["Mila"] <= min(peers(row)),
+        (*IN_PYTORCH, "graphs"),
     ),
     quicker("PyTorch pinning, ms", 5, "Mila", "20 GiB in large tensors"),
     at_most("PyTorch pinned over asked", 1.02, "20 GiB in large tensors"),
