@@ -3,7 +3,7 @@ file(GLOB sources CONFIGURE_DEPENDS ${root}/*/*.cpp ${root}/Pool/*/*.cpp)
 if(MilaCompute_HAS_CUDA)
   list(FILTER sources EXCLUDE REGEX "/WithoutCuda.cpp$")
 else()
-  list(FILTER sources EXCLUDE REGEX "/Cuda/[^/]*$|/Cuda[^/]*$|/Staging.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/Cuda/[^/]*$|/Cuda[^/]*$|/Sharing/")
   list(APPEND sources ${root}/Cuda/DeviceChoice.cpp ${root}/Cuda/DeviceText.cpp ${root}/Cuda/WithoutCuda.cpp)
 endif()
 

@@ -72,7 +72,8 @@ if(MilaCompute_HAS_CUDA)
   endforeach()
 
   # For a ThreadSanitizer build, which needs only this.
-  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp)
+  add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp
+                 Resources/RegionTest.cpp)
   target_link_libraries(stress-simulated PRIVATE SimulatedCuda MilaComputeTool GTest::gmock_main)
 
   function(mila_compute_add_cuda_tests kind)

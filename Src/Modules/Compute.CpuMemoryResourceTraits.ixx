@@ -1,6 +1,7 @@
 module;
 #define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
+#include <Mila/Compute/Resources/Region.hpp>
 
 export module Compute.CpuMemoryResourceTraits;
 
@@ -12,5 +13,6 @@ using Compute::CpuMemoryResource;
 
 // Naming a specialisation keeps it in the module.
 export namespace Mila::Dnn::Compute::Detail {
+using CpuRegionSpecialisation = MemoryResourceTraits<Region<CpuMemoryResource>>;
 using CpuSpecialisation = MemoryResourceTraits<CpuMemoryResource>;
 } // namespace Mila::Dnn::Compute::Detail

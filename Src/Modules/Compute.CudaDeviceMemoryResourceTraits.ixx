@@ -3,12 +3,14 @@ module;
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Sharing/Sharing.hpp>
 
 export module Compute.CudaDeviceMemoryResourceTraits;
 
 export import Compute.Pool;
 
 export namespace Mila::Dnn::Compute {
+using Compute::Access;
 using Compute::CudaDeviceMemoryResource;
 using Compute::CudaError;
 using Compute::CudaManagedMemoryResource;
@@ -16,11 +18,15 @@ using Compute::CudaPinnedMemoryResource;
 using Compute::CudaResource;
 using Compute::currentDevice;
 using Compute::Event;
+using Compute::Export;
+using Compute::Import;
+using Compute::SharingError;
 using Compute::Stream;
 } // namespace Mila::Dnn::Compute
 
 // Naming a specialisation keeps it in the module.
 export namespace Mila::Dnn::Compute::Detail {
+using DeviceRegionSpecialisation = MemoryResourceTraits<Region<CudaDeviceMemoryResource>>;
 using DeviceSpecialisation = MemoryResourceTraits<CudaDeviceMemoryResource>;
 using ManagedSpecialisation = MemoryResourceTraits<CudaManagedMemoryResource>;
 using PinnedSpecialisation = MemoryResourceTraits<CudaPinnedMemoryResource>;

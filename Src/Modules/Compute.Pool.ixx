@@ -1,7 +1,7 @@
 module;
 #define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Pool/Recording.hpp>
-#include <Mila/Compute/Resources/HostResource.hpp>
+#include <Mila/Compute/Resources/Region.hpp>
 
 export module Compute.Pool;
 
@@ -10,6 +10,9 @@ export import Compute.StandardOperators;
 
 export namespace Mila::Dnn::Compute {
 using Compute::Address;
+using Compute::Backing;
+using Compute::Contents;
+using Compute::HostCopy;
 using Compute::HostResource;
 using Compute::HostTimeline;
 using Compute::MemoryStatistics;
@@ -19,7 +22,9 @@ using Compute::PageSource;
 using Compute::Pool;
 using Compute::PooledResource;
 using Compute::poolSettings;
+using Compute::Progress;
 using Compute::recordStep;
+using Compute::Region;
 using Compute::Reuse;
 using Compute::startRecording;
 using Compute::stopRecording;

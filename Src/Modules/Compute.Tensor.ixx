@@ -30,7 +30,6 @@ using Compute::load;
 using Compute::MemoryOf;
 using Compute::onHost;
 using Compute::prefetch;
-using Compute::Progress;
 using Compute::Scratch;
 using Compute::Shape;
 using Compute::TensorBuffer;
@@ -42,6 +41,7 @@ using Compute::ViewOwner;
 // Naming a specialisation keeps it in the module.
 export namespace Mila::Dnn::Compute::Detail {
 using BudgetSpecialisation = MemoryResourceTraits<Budget<DryRunMemoryResource>>;
+using DryRunRegionSpecialisation = MemoryResourceTraits<Region<DryRunMemoryResource>>;
 using DryRunSpecialisation = MemoryResourceTraits<DryRunMemoryResource>;
 using PageableSpecialisation = MemoryResourceTraits<Pageable>;
 } // namespace Mila::Dnn::Compute::Detail

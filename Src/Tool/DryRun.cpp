@@ -22,30 +22,33 @@ DryRun::DryRun(std::size_t streams) : pool_(settingsWith(allWork_), std::make_un
     pool_.setLimit(largestDryRun);
 }
 
+DryRun::Handle DryRun::openRegion(const Trace::Region& region) {
+    auto made = pool_.openRegion(region.name, std::make_unique<DryRunSource>(
+                                                  static_cast<const DryRunSource&>(pool_.source()), region.inSegments));
+    return {{made.get(), [made](Pool* pool) { pool->close(); }}};
+}
+
 double DryRun::play(const Trace& trace, std::size_t first, std::size_t count, std::span<void*> pointers) {
-    if (trace.notes.empty()) {
-        return Tool::play(std::span(trace.events).subspan(first, count), pointers, *this);
-    }
-    const auto start = std::chrono::steady_clock::now();
-    auto note = std::ranges::lower_bound(trace.notes, first, {}, &Trace::Note::eventsBefore);
-    for (std::size_t index = first; index < first + count; ++index) {
-        for (; note != trace.notes.end() && note->eventsBefore == index; ++note) {
-            follow(*note, pointers);
-        }
-        if (const Trace::Event& event = trace.events[index]; !event.frees) {
-            pointers[event.block] = allocate(event.bytes, event.stream);
-        } else if (void* pointer = std::exchange(pointers[event.block], nullptr); event.alone) {
-            pool_.deallocateOnTimelineAlone(pointer, event.bytes, *streams_[event.stream]);
-        } else {
-            deallocate(pointer, event.bytes, event.stream);
-        }
-    }
-    if (first + count == trace.events.size()) { // The next pass is the program's next run.
-        allWork_->finish();
-        std::ranges::for_each(
-            streams_, [this](const auto& stream) { stream != allWork_ && !stream->ended() ? stream->end() : void(); });
-    }
-    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+    return trace.notes.empty() && trace.regions.size() == 1
+               ? Tool::play(std::span(trace.events).subspan(first, count), pointers, *this)
+               : playWithNotes(trace, first, count, pointers, *this);
+}
+
+void* DryRun::allocate(const Trace& trace, const Trace::Event& event) {
+    return allocateIn(regions_.forAllocation(trace, event.block).pool(), event.bytes, *streams_[event.stream]);
+}
+
+void DryRun::deallocate(void* pointer, const Trace::Event& event, std::uint32_t region) noexcept {
+    Pool& pool = regions_.forFree(region).pool();
+    event.alone ? pool.deallocateOnTimelineAlone(pointer, event.bytes, *streams_[event.stream])
+                : deallocateIn(pool, pointer, event.bytes, *streams_[event.stream]);
+}
+
+void DryRun::endPass() {
+    allWork_->finish();
+    std::ranges::for_each(
+        streams_, [this](const auto& stream) { stream != allWork_ && !stream->ended() ? stream->end() : void(); });
+    regions_.endPass();
 }
 
 void DryRun::follow(const Trace::Note& note, std::span<void*> pointers) {
@@ -77,7 +80,10 @@ void DryRun::follow(const Trace::Note& note, std::span<void*> pointers) {
         pool_.recordUse(pointers[note.value], *stream);
         return;
     case Kind::trim:
-        return pool_.trim();
+    case Kind::sleep:
+    case Kind::wake:
+    case Kind::regionClosed:
+        return regions_.follow(note);
     }
 }
 

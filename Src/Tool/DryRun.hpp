@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Tool/RecordedTimeline.hpp>
+#include <Tool/ReplayedRegions.hpp>
 
 namespace Mila::Tool {
 
@@ -12,16 +13,9 @@ class DryRun {
 public:
     explicit DryRun(std::size_t streams);
 
-    void* allocate(std::size_t bytes, std::size_t stream) {
-        Timeline& timeline = *streams_[stream];
-        void* pointer = pool_.tryAllocate(bytes, 1, timeline);
-        return pointer != nullptr ? pointer : pool_.allocate(bytes, 1, timeline, timeline.isAllWork());
-    }
-
+    void* allocate(std::size_t bytes, std::size_t stream) { return allocateIn(pool_, bytes, *streams_[stream]); }
     void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {
-        if (!pool_.tryDeallocate(pointer, bytes, *streams_[stream])) {
-            pool_.deallocate(pointer, bytes, *streams_[stream]);
-        }
+        deallocateIn(pool_, pointer, bytes, *streams_[stream]);
     }
 
     /// As `play`, for `count` of the trace's events from `first` on, with the notes before each.
@@ -29,12 +23,36 @@ public:
 
     Pool& pool() noexcept { return pool_; }
 
-private:
+    /// For `playWithNotes`.
+    void* allocate(const Trace& trace, const Trace::Event& event);
+    void deallocate(void* pointer, const Trace::Event& event, std::uint32_t region) noexcept;
     void follow(const Trace::Note& note, std::span<void*> pointers);
+    void endPass();
+
+private:
+    struct Handle {
+        [[nodiscard]] Pool& pool() const noexcept { return *held; }
+        std::shared_ptr<Pool> held;
+    };
+
+    static void* allocateIn(Pool& pool, std::size_t bytes, Timeline& timeline) {
+        void* pointer = pool.tryAllocate(bytes, 1, timeline);
+        return pointer != nullptr ? pointer : pool.allocate(bytes, 1, timeline, timeline.isAllWork());
+    }
+
+    static void deallocateIn(Pool& pool, void* pointer, std::size_t bytes, Timeline& timeline) noexcept {
+        if (!pool.tryDeallocate(pointer, bytes, timeline)) {
+            pool.deallocate(pointer, bytes, timeline);
+        }
+    }
+
+    Handle openRegion(const Trace::Region& region);
 
     std::shared_ptr<RecordedTimeline> allWork_ = std::make_shared<RecordedTimeline>(Trace::Note::Kind::allWork);
     std::vector<std::shared_ptr<RecordedTimeline>> streams_;
     Pool pool_;
+    ReplayedRegions<Handle> regions_{{{std::shared_ptr<Pool>(), &pool_}},
+                                     [this](const Trace::Region& region) { return openRegion(region); }};
 };
 
 } // namespace Mila::Tool

@@ -1,6 +1,7 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+#include <Mila/Compute/Resources/Region.hpp>
 #include <Tool/Replay.hpp>
 
 #include <fmt/format.h>
@@ -27,12 +28,40 @@ public:
         resource_.deallocateAsync(pointer, bytes, streams_[stream]);
     }
     double play(const Trace& trace, std::size_t first, std::size_t count, std::span<void*> pointers) {
-        return Tool::play(std::span(trace.events).subspan(first, count), pointers, *this);
+        const auto sleeps = [](const Trace::Note& note) { return note.kind == Trace::Note::Kind::sleep; };
+        followsNotes_ =
+            first != 0 ? followsNotes_ : trace.regions.size() > 1 || std::ranges::any_of(trace.notes, sleeps);
+        return followsNotes_ ? playWithNotes(trace, first, count, pointers, *this)
+                             : Tool::play(std::span(trace.events).subspan(first, count), pointers, *this);
     }
     Pool& pool() noexcept { return resource_.pool(); }
 
+    void* allocate(const Trace& trace, const Trace::Event& event) {
+        return regions_.forAllocation(trace, event.block).held->allocateAsync(event.bytes, streams_[event.stream]);
+    }
+    void deallocate(void* pointer, const Trace::Event& event, std::uint32_t region) noexcept {
+        regions_.forFree(region).held->deallocateAsync(pointer, event.bytes, streams_[event.stream]);
+    }
+    void follow(const Trace::Note& note, std::span<void*> /*pointers*/) {
+        note.concernsPool() ? regions_.follow(note) : void();
+    }
+    void endPass() { regions_.endPass(); }
+
 private:
+    struct Handle {
+        [[nodiscard]] Pool& pool() const noexcept { return held->pool(); }
+        std::shared_ptr<const CudaResource> held;
+    };
+
+    [[nodiscard]] Handle openRegion(const Trace::Region& region) const {
+        return {std::make_shared<Region<Resource>>(region.name, resource_,
+                                                   region.inSegments ? Backing::segments : Backing::pages)};
+    }
+
     Resource resource_;
+    bool followsNotes_ = false;
+    ReplayedRegions<Handle> regions_{{std::make_shared<Resource>(resource_)},
+                                     [this](const Trace::Region& region) { return openRegion(region); }};
     std::vector<Stream> streams_;
 };
 

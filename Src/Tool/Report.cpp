@@ -135,19 +135,24 @@ std::string peakTables(const Trace& trace, const Profile& profile) {
         return rows;
     };
     auto budgets = rowsFor(trace.budgets);
+    std::vector<std::string> regionNames;
+    std::ranges::transform(trace.regions, std::back_inserter(regionNames), &Trace::Region::name);
+    auto regions = rowsFor(regionNames);
     auto streams = rowsFor(trace.streams);
     std::ranges::stable_sort(live, std::greater(), &Trace::Event::bytes);
     std::vector<Row> blocks;
     for (const Trace::Event* block : live) {
         Row& budget = budgets[trace.budgetOf[block->block]];
         budget.bytes += block->bytes;
+        regions[trace.regionOf[block->block]].bytes += block->bytes;
         streams[block->stream].bytes += block->bytes;
         if (blocks.size() < rowsShown) {
             blocks.push_back(
                 {fmt::format("<td>{}{}{}", block->block, budget.cells, streams[block->stream].cells), block->bytes});
         }
     }
-    return table("Budgets at the peak", "<th>Budget", budgets, profile.peakLive) +
+    return (regions.size() > 1 ? table("Regions at the peak", "<th>Region", regions, profile.peakLive) : "") +
+           table("Budgets at the peak", "<th>Budget", budgets, profile.peakLive) +
            table("Streams at the peak", "<th>Stream", streams, profile.peakLive) +
            table("The largest blocks at the peak", "<th>Block<th>Budget<th>Stream", blocks, profile.peakLive);
 }

@@ -20,12 +20,28 @@ std::uint16_t TraceBuilder::numberOf(std::string_view stream) {
 }
 
 std::uint32_t TraceBuilder::allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory,
-                                     std::size_t budget) {
+                                     std::size_t budget, std::size_t region) {
+    checkOpen(region, memory);
+    trace.regionOf.push_back(static_cast<std::uint32_t>(region));
     const auto block = static_cast<std::uint32_t>(blocks_.size()); // The limit on a file's size keeps it in range.
     blocks_.push_back({bytes, numberOf(stream), static_cast<std::uint16_t>(memory), true});
     trace.budgetOf.push_back(static_cast<std::uint16_t>(budget));
     trace.events.push_back({bytes, block, blocks_.back().stream, false});
     return block;
+}
+
+void TraceBuilder::openRegion(Trace::Region region, std::size_t memory) {
+    if (openRegions_.size() == Trace::mostOpenRegions) {
+        lines_->fail(fmt::format("a trace may have {} regions open at once at most", Trace::mostOpenRegions));
+    }
+    openRegions_[trace.regions.size()] = memory;
+    trace.regions.push_back(std::move(region));
+}
+
+void TraceBuilder::checkOpen(std::size_t region, std::size_t memory) const {
+    if (region != 0 && (!openRegions_.contains(region) || openRegions_.at(region) != memory)) {
+        lines_->fail(fmt::format("memory {} has no open region {}", memory, region));
+    }
 }
 
 void TraceBuilder::checkLive(std::uint64_t block) const {
@@ -38,6 +54,14 @@ void TraceBuilder::checkLive(std::uint64_t block) const {
 void TraceBuilder::note(Trace::Note note, std::string_view stream, std::string_view other) {
     if (note.kind == Trace::Note::Kind::use) {
         checkLive(note.value);
+    } else if (note.concernsPool()) {
+        checkOpen(note.other, note.value);
+    }
+    if (note.kind == Trace::Note::Kind::sleep && trace.regions[note.other].inSegments) {
+        lines_->fail("a region of segments cannot sleep");
+    }
+    if (note.kind == Trace::Note::Kind::regionClosed) {
+        openRegions_.erase(note.other);
     }
     note.stream = !stream.empty() ? numberOf(stream) : 0;
     note.other = !other.empty() ? numberOf(other) : note.other;
@@ -50,7 +74,7 @@ void TraceBuilder::keepNotesOf(std::size_t memory, std::span<const std::uint32_t
     using Kind = Trace::Note::Kind;
     std::erase_if(trace.notes, [&](const Trace::Note& note) {
         return (note.kind == Kind::use && blocks_[note.value].memory != memory) ||
-               (note.kind == Kind::trim && note.value != memory);
+               (note.concernsPool() && note.value != memory);
     });
     std::size_t passed = 0;
     std::size_t kept = 0;
@@ -113,6 +137,7 @@ Trace TraceBuilder::finish(std::string_view memory) && {
     for (std::uint32_t number = 0; const Block& block : blocks_) {
         if (block.memory == chosen) {
             trace.budgetOf[count] = trace.budgetOf[number];
+            trace.regionOf[count] = trace.regionOf[number];
             newNumber[number] = count++;
             if (block.live) {
                 trace.events.push_back({block.bytes, number, block.stream, true});
@@ -122,6 +147,7 @@ Trace TraceBuilder::finish(std::string_view memory) && {
         ++number;
     }
     trace.budgetOf.resize(count);
+    trace.regionOf.resize(count);
     keepNotesOf(chosen, newNumber);
     std::erase_if(trace.events, [&](const Trace::Event& event) { return blocks_[event.block].memory != chosen; });
     const auto names = std::exchange(trace.streams, {});

@@ -20,6 +20,7 @@ struct Trace {
     static constexpr std::uintmax_t mostFileBytes = std::uintmax_t{2} << 30;
     static constexpr std::uint64_t largestBlock = std::uint64_t{1} << 47;
     static constexpr std::size_t mostNames = 65535; ///< Of memories and of budgets.
+    static constexpr std::size_t mostOpenRegions = 4096;
     static constexpr std::size_t mostStreams = Dnn::Compute::Detail::mostRecordedStreams;
 
     struct Event {
@@ -43,14 +44,24 @@ struct Trace {
             awaited,
             closed,
             use,
-            trim
+            trim, ///< This and those after it concern a memory, or one of its regions.
+            sleep,
+            wake,
+            regionClosed
         };
+
+        [[nodiscard]] bool concernsPool() const noexcept { return kind >= Kind::trim; }
 
         Kind kind = Kind::cut;
         std::uint16_t stream = 0;
-        std::uint64_t value = 0; ///< A ticket; for `use` a block, and for `trim` a memory.
-        std::uint64_t other = 0; ///< For `wait` the other stream, and for `graph` its number.
+        std::uint64_t value = 0; ///< A ticket; for `use` a block, and for `trim` and those after it a memory.
+        std::uint64_t other = 0; ///< For `wait` the other stream, for `graph` its number, and for a memory the region.
         std::size_t eventsBefore = 0;
+    };
+
+    struct Region {
+        std::string name;
+        bool inSegments = false;
     };
 
     std::vector<Event> events;
@@ -58,6 +69,8 @@ struct Trace {
     std::size_t timelines = 0; ///< The streams, and after them those that only notes name.
     std::vector<std::uint16_t> budgetOf; ///< For each block.
     std::vector<std::string> budgets{"(none)"};
+    std::vector<std::uint32_t> regionOf; ///< For each block.
+    std::vector<Region> regions{{"(none)"}};
     std::vector<std::string> streams;
     std::string memory;
     std::vector<std::string> otherMemories;
@@ -88,6 +101,28 @@ double play(std::span<const Trace::Event> events, std::span<void*> pointers, All
         } else {
             pointers[event.block] = allocator.allocate(event.bytes, event.stream);
         }
+    }
+    return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// As `play`, for `count` of the trace's events from `first` on, with their regions and the notes before each.
+template <class Allocator>
+double playWithNotes(const Trace& trace, std::size_t first, std::size_t count, std::span<void*> pointers,
+                     Allocator& allocator) {
+    const auto start = std::chrono::steady_clock::now();
+    auto note = std::ranges::lower_bound(trace.notes, first, {}, &Trace::Note::eventsBefore);
+    for (std::size_t index = first; index < first + count; ++index) {
+        for (; note != trace.notes.end() && note->eventsBefore == index; ++note) {
+            allocator.follow(*note, pointers);
+        }
+        if (const Trace::Event& event = trace.events[index]; event.frees) {
+            allocator.deallocate(std::exchange(pointers[event.block], nullptr), event, trace.regionOf[event.block]);
+        } else {
+            pointers[event.block] = allocator.allocate(trace, event);
+        }
+    }
+    if (first + count == trace.events.size()) { // The next pass is the program's next run.
+        allocator.endPass();
     }
     return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
 }

@@ -13,8 +13,11 @@ public:
     explicit TraceBuilder(const Lines& lines) noexcept : lines_(&lines) {}
 
     /// Returns the block's number.
-    std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0,
-                           std::size_t budget = 0);
+    std::uint32_t allocate(std::uint64_t bytes, std::string_view stream, std::size_t memory = 0, std::size_t budget = 0,
+                           std::size_t region = 0);
+
+    /// Gives the region the next number.
+    void openRegion(Trace::Region region, std::size_t memory);
     void free(std::uint64_t block, std::string_view stream, bool alone = false);
 
     /// `other` is the stream that a wait is for.
@@ -38,6 +41,7 @@ private:
         bool live;
     };
 
+    void checkOpen(std::size_t region, std::size_t memory) const;
     std::uint16_t numberOf(std::string_view stream);
     void checkLive(std::uint64_t block) const;
     void keepNotesOf(std::size_t memory, std::span<const std::uint32_t> newNumber);
@@ -45,6 +49,7 @@ private:
 
     const Lines* lines_;
     std::vector<Block> blocks_;
+    std::map<std::size_t, std::size_t> openRegions_; ///< Each with its memory.
     std::vector<Trace::Event> earlier_;
     std::map<std::string, std::uint16_t, std::less<>> streams_;
 };

@@ -44,6 +44,7 @@ PINNING_MODES = {
         "PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
     },
 }
+SLEEPERS = (("1", "8"), ("1", "10000"), ("40", "160"), ("40", "10000"))  # GiB and tensors.
 PREDICTED_LOADS = ("random_4", "pipeline")
 PREDICTED_JOBS = ("fsdp2", "serving")
 
@@ -171,6 +172,15 @@ def transfers(tables: Tables, setup: Setup) -> None:
         run(tables, setup.programs / "bench-transfers", checkpoint.name)
 
 
+def regions(tables: Tables, setup: Setup) -> None:
+    """Sleep and sharing, with a process for each way and model."""
+    run(tables, setup.programs / "bench-regions", "pair")
+    for model, mode in itertools.product(SLEEPERS, ("sleep", "page-by-page", "share")):
+        run(tables, setup.programs / "bench-regions", mode, *model)
+    for name in ("PyTorch", "Mila in PyTorch"):
+        run(tables, sys.executable, HERE / "pytorch_regions.py", name, *itertools.chain(*SLEEPERS))
+
+
 def models(tables: Tables, _setup: Setup) -> None:
     run(tables, sys.executable, HERE / "pytorch_models.py")
 
@@ -204,7 +214,7 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     in_pytorch = (jobs, torch_features, pinning, models)
-    every = (replays, busy, *in_pytorch, prediction, allocators, features, transfers, cpu, cpu_loads)
+    every = (replays, busy, *in_pytorch, prediction, allocators, features, transfers, regions, cpu, cpu_loads)
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of the built programs")

@@ -68,7 +68,7 @@ TEST_F(ExhaustionFaults, Scenario22_WhatFitsIsFoundOnBusyStreamsAndInPieces) {
     expectFit(CudaPinnedMemoryResource(), 3);
 }
 
-/// Grows, stitches, captures and trims. A call may fail; the tests' own calls to CUDA never do.
+/// Grows, stitches, sleeps, shares, captures and trims. A call may fail; the tests' own calls to CUDA never do.
 void workload(std::int64_t failingCall) {
     auto& countdown = Gpu::simulation()->callsUntilFailure;
     countdown = failingCall;
@@ -86,6 +86,16 @@ void workload(std::int64_t failingCall) {
         attempt([&] { TensorBuffer<int, CudaPinnedMemoryResource> pinned(mebi, {}, Stream()); });
         attempt([&] { TensorBuffer<int, CudaManagedMemoryResource> managed(mebi); });
         attempt([&] { Bytes raw(40 * mebi, {}, cudaStreamPerThread); });
+        attempt([&] {
+            const Region<Device> region("swept");
+            const TensorBuffer<char, Region<Device>> block(3 * mebi, region, stream);
+            attempt([&] { region.sleep(); });
+            region.wake();
+            const Export shared(region, Access::readWrite, stream);
+            const Import opened(shared.token(), Access::readWrite, stream);
+            opened.signal(stream);
+            shared.wait(stream);
+        });
         const Graph graph(stream.get(), [&] { attempt([&] { StitchedBlock stitched(stream); }); });
         graph.launch(stream.get());
         attempt(trimAll);

@@ -1,4 +1,5 @@
 // Eight threads on sixteen streams. A kernel fills every block, and another checks it before the free.
+// Each thread also has a region that it puts to sleep, and exports blocks.
 #include <Support/Cuda.hpp>
 
 #include <future>
@@ -32,6 +33,11 @@ public:
                 trimAll();
             } else if (choice < 6) {
                 captureGraph(side);
+            } else if (choice < 8) {
+                region_.sleep();
+                region_.wake(choice == 6 ? HostCopy::keep : HostCopy::release);
+            } else if (choice < 10 && !live_[side].empty()) {
+                share(take(side), side);
             } else if (choice < 30 && !graphs_.empty()) {
                 graphs_.front().launch(owned_.get());
             } else if (choice < 200 && !live_[side].empty()) {
@@ -68,7 +74,8 @@ public:
 private:
     Block make(std::size_t side, bool mayOmitStream = true) {
         const std::uint64_t kind = random_() % 16;
-        const CudaResource* resource = kind == 0 ? static_cast<const CudaResource*>(&pinned_) : &device_;
+        const std::array<const CudaResource*, 2> resident{&device_, &region_};
+        const CudaResource* resource = kind == 0 ? &pinned_ : resident[random_() % 4 == 0 ? 1 : 0];
         const std::size_t bytes = randomSize(random_, kind == 1 ? 16 * mebi : 256 * kibi);
         const Block block{resource,
                           resource->allocateAsync(bytes, kind == 2 && mayOmitStream ? StreamRef() : streams_[side]),
@@ -91,11 +98,26 @@ private:
         return block;
     }
 
+    /// Frees a block, and checks it through a second mapping on the other stream.
+    void share(const Block& block, std::size_t side) {
+        if (block.resource->pool().source().shape().layout != PageSource::Layout::stitchedRange) {
+            return retire(block, side);
+        }
+        const Export shared(*block.resource, block.pointer, Access::readOnly, streams_[side]);
+        retire(block, side);
+        const Import opened(shared.token(), Access::readOnly, streams_[1 - side]);
+        Gpu::check(opened.blocks()[0].data, block.bytes, block.seed, streams_[1 - side].get());
+    }
+
     void send(std::size_t side) {
+        if (live_[side].back().resource == &region_) { // It may sleep while another thread uses the block.
+            return;
+        }
         Event written;
         written.record(streams_[side]);
         const std::scoped_lock lock(mailbox_->mutex);
-        mailbox_->blocks.emplace_back(take(side), std::move(written));
+        mailbox_->blocks.emplace_back(live_[side].back(), std::move(written));
+        live_[side].pop_back();
     }
 
     void captureGraph(std::size_t side) {
@@ -119,6 +141,7 @@ private:
     Mailbox* mailbox_;
     std::size_t operations_ = 0;
     CudaDeviceMemoryResource device_;
+    Region<CudaDeviceMemoryResource> region_{"worker"};
     CudaPinnedMemoryResource pinned_;
     Stream owned_;
     RawStream raw_;

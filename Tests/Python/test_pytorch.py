@@ -138,13 +138,6 @@ def test_scenario33_running_out_raises_pytorchs_error_and_goes_on(torch):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_scenario32_sharing_with_another_process_is_refused_with_the_way_that_works(torch):
-    from multiprocessing.reduction import ForkingPickler
-
-    with pytest.raises(NotImplementedError, match=r"torch\.distributed"):
-        ForkingPickler.dumps(block(torch, 1))
-
-
 def test_cupy_gets_what_pytorch_has_freed(torch, cupy):
     mila_compute.use_in_cupy()
     block(torch, 512)

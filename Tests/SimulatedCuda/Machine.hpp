@@ -40,6 +40,7 @@ struct Work {
     std::vector<Mark> after;
     std::shared_ptr<std::atomic<int>> gate;
     bool prompt = false; ///< It takes no time, and runs as soon as it may.
+    std::function<bool()> ready{}; ///< If there is one, the work waits until it holds. Another process may see to that.
 };
 
 struct Node {

@@ -1,5 +1,6 @@
 // Simulated memory, and copies.
-#include <Mila/Compute/Pool/Heap/Block.hpp>
+#include <Mila/Compute/Platform/Socket.hpp>
+#include <Mila/Compute/Pool/Address.hpp>
 #include <SimulatedCuda/Machine.hpp>
 
 #include <fcntl.h>
@@ -14,6 +15,7 @@ namespace {
 using Mila::Dnn::Compute::Detail::roundUp;
 using Mila::Dnn::Compute::Detail::toAddress;
 using Mila::Dnn::Compute::Detail::toPointer;
+using Mila::Dnn::Compute::Detail::System::Descriptor;
 using Kind = Region::Kind;
 
 constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -28,22 +30,41 @@ int physicalMemory() {
     return file;
 }
 
+/// What an exported descriptor's file holds. It lies behind the page's own bytes, and the descriptor's position is
+/// there.
+struct Exported {
+    std::uint64_t offset;
+    std::size_t bytes;
+    int device;
+};
+
 struct Page {
-    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * deviceBytes), bytes(size), device(&owner) {
+    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * 2 * deviceBytes), bytes(size), device(&owner) {
         device->used += bytes;
     }
+
+    /// Another process's page, which that one counts.
+    Page(const Exported& page, Descriptor from)
+        : offset(page.offset), bytes(page.bytes), device(&machine().devices.at(static_cast<std::size_t>(page.device))),
+          file(std::move(from)), shared(true) {}
+
     Page(const Page&) = delete;
     Page& operator=(const Page&) = delete;
 
     ~Page() {
-        device->used -= bytes;
-        fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-                  static_cast<off_t>(bytes));
+        device->used -= imported ? 0 : bytes;
+        if (!shared) {
+            fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                      static_cast<off_t>(bytes));
+        }
     }
 
     std::uint64_t offset;
     std::size_t bytes;
     Device* device;
+    Descriptor file; ///< An imported page's, until it is mapped.
+    bool shared = false; ///< Another process may have it, so its bytes stay.
+    bool imported = shared;
 };
 
 std::uintptr_t mapAligned(std::size_t bytes, int protection) {
@@ -88,7 +109,7 @@ CUresult release(std::uintptr_t address) {
 }
 
 CUresult mapPage(CUdeviceptr address, std::size_t bytes, CUmemGenericAllocationHandle handle) {
-    const auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
+    auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
     const auto range = std::prev(machine().reservations.upper_bound(address));
     require(bytes == page.bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second,
             "a page must be mapped whole, within a reservation");
@@ -96,9 +117,10 @@ CUresult mapPage(CUdeviceptr address, std::size_t bytes, CUmemGenericAllocationH
     require(machine().regionOf(address) == nullptr &&
                 (next == machine().regions.end() || next->first >= address + bytes),
             "two mappings overlap");
-    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, physicalMemory(),
-                 static_cast<off_t>(page.offset)) != MAP_FAILED,
+    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED,
+                 page.imported ? page.file.get() : physicalMemory(), static_cast<off_t>(page.offset)) != MAP_FAILED,
             "the system has no mappings left");
+    page.file = Descriptor();
     machine().regions.emplace(address, Region{Kind::mapped, bytes, page.device->ordinal, {}, machine().pages[handle]});
     return CUDA_SUCCESS;
 }
@@ -200,7 +222,8 @@ void addVirtualMemory(Driver& cu) {
                     machine().regions.at(at).readers.insert(reader.location.id);
                 });
             }
-            return mprotect(toPointer(address), bytes, PROT_READ | PROT_WRITE), CUDA_SUCCESS;
+            const int writes = readers->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? PROT_WRITE : 0;
+            return mprotect(toPointer(address), bytes, PROT_READ | writes), CUDA_SUCCESS;
         });
     };
     cu.MemUnmap = [](CUdeviceptr address, std::size_t bytes) {
@@ -209,6 +232,40 @@ void addVirtualMemory(Driver& cu) {
             require(mmap(toPointer(address), bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED,
                     "the system has no mappings left");
             return machine().regions.erase(address), CUDA_SUCCESS;
+        });
+    };
+}
+
+void addSharing(Driver& cu) {
+    cu.MemExportToShareableHandle = [](void* out, CUmemGenericAllocationHandle handle,
+                                       CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
+        return call([=] {
+            auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
+            const int file = open(("/proc/self/fd/" + std::to_string(physicalMemory())).c_str(), O_RDWR | O_CLOEXEC);
+            const Exported record{page.offset, page.bytes, page.device->ordinal};
+            const auto at = static_cast<off_t>(page.offset + page.bytes);
+            page.shared = true;
+            *static_cast<int*>(out) = file;
+            return pwrite(file, &record, sizeof record, at) > 0 && lseek(file, at, SEEK_SET) == at
+                       ? CUDA_SUCCESS
+                       : CUDA_ERROR_OPERATING_SYSTEM;
+        });
+    };
+    cu.MemImportFromShareableHandle = [](CUmemGenericAllocationHandle* out, void* descriptor,
+                                         CUmemAllocationHandleType /*type*/) {
+        return call([=] {
+            Descriptor file(dup(static_cast<int>(toAddress(descriptor))));
+            Exported record{};
+            if (pread(file.get(), &record, sizeof record, lseek(file.get(), 0, SEEK_CUR)) <= 0) {
+                return CUDA_ERROR_OPERATING_SYSTEM;
+            }
+            return machine().pages[*out = machine().nextId++] = std::make_shared<Page>(record, std::move(file)),
+                                          CUDA_SUCCESS;
+        });
+    };
+    cu.MemHostGetDevicePointer = [](CUdeviceptr* out, void* start, unsigned /*flags*/) {
+        return call([=] {
+            return machine().regionOf(*out = toAddress(start)) != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
         });
     };
 }
@@ -258,13 +315,14 @@ void Machine::releaseRegion(std::uintptr_t address) {
     }
 }
 
-// It leaves out the few bytes that the library keeps with each context, to wait for all work with.
+// It leaves out what the library keeps to wait with: a few bytes with each context, and a page for each other process.
 Machine::Holdings Machine::holdings() {
     const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
     Holdings all{devices[0].used + devices[1].used + hostBytes, regions.size() + reservations.size() + pages.size()};
     for (const auto& [address, region] : regions) {
-        if (region.kind == Kind::hostAllocated && region.bytes <= 8) {
+        if ((region.kind == Kind::hostAllocated && region.bytes <= 8) ||
+            (region.kind == Kind::registered && region.bytes == 4096)) {
             all = {all.bytes - region.bytes, all.objects - 1};
         }
     }
@@ -291,6 +349,7 @@ bool Machine::reachable(const void* pointer, int device) {
 
 void addMemoryFunctions(Driver& cu) {
     addVirtualMemory(cu);
+    addSharing(cu);
     addCopies(cu);
     cu.MemAlloc = [](CUdeviceptr* out, std::size_t bytes) { return allocate(out, bytes, Kind::device); };
     cu.MemAllocManaged = [](CUdeviceptr* out, std::size_t bytes, unsigned /*flags*/) {

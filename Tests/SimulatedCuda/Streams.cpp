@@ -122,7 +122,7 @@ bool Machine::tryToReach(const std::vector<Mark>& marks) {
     for (const auto& [queue, position] : marks) {
         for (; queue->done < position; ++queue->done, queue->work.pop_front()) {
             const Work& work = queue->work.front();
-            if (!tryToReach(work.after) || (work.gate && *work.gate == 0)) {
+            if (!tryToReach(work.after) || (work.gate && *work.gate == 0) || (work.ready && !work.ready())) {
                 return false;
             }
             if (work.run) {
@@ -137,8 +137,15 @@ CUresult Machine::reach(const std::vector<Mark>& marks, int device) {
     if (const CUresult result = forbiddenInCapture(); result != CUDA_SUCCESS) {
         return result;
     }
-    require(gateOpened.wait_for(mutex, std::chrono::seconds(20), [&] { return tryToReach(marks); }),
-            "the host waits for a kernel that waits for the host");
+    const auto until = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+    while (!gateOpened.wait_for(mutex, std::chrono::milliseconds(1), [&] { return tryToReach(marks); })) {
+        require(std::chrono::steady_clock::now() < until, "the host waits for a kernel that waits for the host");
+        // A wait for a value may be for any work of this process's own.
+        const auto waitsForValue = [](const auto& queue) { return !queue->work.empty() && queue->work.front().ready; };
+        for (const Mark& mark : std::ranges::any_of(queues, waitsForValue) ? allWork(device) : std::vector<Mark>()) {
+            tryToReach({mark});
+        }
+    }
     runPromptWork();
     return devices.at(static_cast<std::size_t>(device)).sticky;
 }
@@ -204,6 +211,16 @@ void addStreamFunctions(Driver& cu) {
             const CUresult result =
                 machine().enqueue(stream, {[&thread, callback] { thread->run(callback); }, {}, nullptr, true});
             return machine().runPromptWork(), result;
+        });
+    };
+    cu.StreamWaitValue32 = [](CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/) {
+        return unlessHeldUp([=] {
+            require(machine().regionOf(address) != nullptr, "a stream waits on memory that the device cannot reach");
+            const auto* word =
+                reinterpret_cast<const std::atomic<cuuint32_t>*>(address); // NOLINT(performance-no-int-to-ptr)
+            return machine().enqueue(stream, {.run = {}, .after = {}, .gate = {}, .ready = [=] {
+                                                  return static_cast<std::int32_t>(*word - value) >= 0;
+                                              }});
         });
     };
     cu.EventCreate = [](CUevent* out, unsigned /*flags*/) {

@@ -17,6 +17,13 @@ inline void trimAll() {
     }
 }
 
+inline std::size_t freeOnCard() {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    EXPECT_CUDA(cudaMemGetInfo(&free, &total));
+    return free;
+}
+
 /// For tests that start processes of their own.
 class NeedsGpu : public testing::Test {
 protected:

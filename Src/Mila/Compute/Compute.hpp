@@ -6,5 +6,6 @@
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Sharing/Sharing.hpp>
 #include <Mila/Compute/Tensor/Tensor.hpp>
 #include <Mila/Compute/Tensor/TensorAllocator.hpp>

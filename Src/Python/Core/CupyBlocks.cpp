@@ -1,4 +1,5 @@
 // CuPy's allocator. It runs for every array, and ctypes alone would take longer than CuPy's whole call.
+#include "../NamedRegions.hpp"
 #include "../Segments.hpp"
 #include "Cupy.hpp"
 
@@ -21,6 +22,11 @@ struct Device {
 
     explicit Device(int ordinal) : resource(ordinal), legacy(Stream::adopt(nullptr, ordinal)) {
         resource.enablePeerAccess(); // CuPy turns it on with CUDA's own call.
+    }
+
+    [[nodiscard]] const CudaResource& resourceOfThisThread() const {
+        NamedRegions::Named* region = NamedRegions::instance().current();
+        return region != nullptr ? region->on(resource.device()) : resource;
     }
 
     CudaDeviceMemoryResource resource;
@@ -128,12 +134,12 @@ public:
         device_->live -= charged_;
         device_->requested -= bytes_;
         if (own_ == nullptr) { // The handle may be gone by now, or mean another thread's stream.
-            device_->resource.deallocateOnOwnStream(pointer_, unknownSize, handle_);
+            resource_->deallocateOnOwnStream(pointer_, unknownSize, handle_);
             return;
         }
-        if (!device_->resource.tryDeallocateAsync(pointer_, unknownSize, handle_)) {
+        if (!resource_->tryDeallocateAsync(pointer_, unknownSize, handle_)) {
             const Unlocked unlocked;
-            device_->resource.deallocateAsync(pointer_, unknownSize, handle_);
+            resource_->deallocateAsync(pointer_, unknownSize, handle_);
         }
         OwnStreams::instance().release(*own_);
     }
@@ -146,9 +152,9 @@ public:
         }
         device_->live += charged_ = rounded;
         try {
-            if (pointer_ = device_->resource.tryAllocateAsync(bytes, handle_); pointer_ == nullptr) {
+            if (pointer_ = resource_->tryAllocateAsync(bytes, handle_); pointer_ == nullptr) {
                 const Unlocked unlocked;
-                pointer_ = device_->resource.allocateAsync(bytes, handle_);
+                pointer_ = resource_->allocateAsync(bytes, handle_);
             }
             device_->requested += bytes_ = bytes;
         } catch (const OutOfMemory&) {
@@ -162,6 +168,7 @@ public:
 
 private:
     Device* device_ = &Device::current();
+    const CudaResource* resource_ = &device_->resourceOfThisThread();
     StreamRef handle_;
     OwnStreams::Entry* own_ = nullptr;
     void* pointer_ = nullptr;

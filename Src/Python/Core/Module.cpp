@@ -1,5 +1,6 @@
 // mila_compute._core: all that needs no PyTorch.
 #include "Cupy.hpp"
+#include "Regions.hpp"
 
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 
@@ -11,11 +12,6 @@ using namespace Dnn::Compute;
 int ordinalOf(PyObject* device) {
     int ordinal = 0;
     return PyArg_Parse(device, "i", &ordinal) != 0 ? ordinal : throw Raised();
-}
-
-Object statistics(PyObject* device) {
-    const auto now = unlocked([ordinal = ordinalOf(device)] { return CudaDeviceMemoryResource(ordinal).statistics(); });
-    return owned(Py_BuildValue("nnnn", now.liveBytes, now.peakLiveBytes, now.heldBytes, now.peakHeldBytes));
 }
 
 Object trim(PyObject* device) {
@@ -34,8 +30,15 @@ template <Object (*Function)(PyObject*)> constexpr PyMethodDef method(const char
 
 PyMODINIT_FUNC PyInit__core() { // NOLINT(bugprone-reserved-identifier): Python sets the name.
     using namespace Mila::Python;
-    static std::array functions{method<statistics>("statistics"),
-                                method<trim>("trim"),
+    static std::array functions{method<trim>("trim"),
+                                method<Regions::open>("open_region", METH_VARARGS),
+                                method<Regions::enter>("enter_region"),
+                                method<Regions::figures>("figures", METH_VARARGS),
+                                method<Regions::setLimit>("set_limit", METH_VARARGS),
+                                method<Regions::sleep>("sleep", METH_VARARGS),
+                                method<Regions::wake>("wake", METH_VARARGS),
+                                method<Regions::activeDevices>("active_devices", METH_NOARGS),
+                                method<Regions::importBlock>("import_block", METH_VARARGS),
                                 method<Cupy::bind>("cupy_allocator", METH_VARARGS),
                                 method<Cupy::figures>("cupy_figures"),
                                 method<Cupy::allocatePinned>("allocate_pinned"),

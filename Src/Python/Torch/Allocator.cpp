@@ -3,6 +3,8 @@
 
 #include "Device.hpp"
 #include "Errors.hpp"
+#include "OtherProcesses.hpp"
+#include "OwnBuffers.hpp"
 #include "Versions.hpp"
 
 namespace Mila::Python {
@@ -36,7 +38,9 @@ public:
             return books_.native->allocate(bytes);
         }
         const DeviceIndex device = currentDevice();
-        return owning(take(bytes, device, currentStream(device)), device);
+        NamedRegions::Named* region = regions_->current();
+        region = region != nullptr && !wantsOwnBuffer(__builtin_return_address(0)) ? region : nullptr;
+        return owning(take(bytes, device, currentStream(device), region), device);
     }
 
     void* raw_alloc(std::size_t bytes) override {
@@ -49,7 +53,7 @@ public:
         }
         const DeviceIndex device = currentDevice();
         const TorchStream current = currentStream(device);
-        return take(bytes, device, stream == current.handle() ? current : TorchStream(stream));
+        return take(bytes, device, stream == current.handle() ? current : TorchStream(stream), regions_->current());
     }
 
     void raw_delete(void* pointer) override {
@@ -157,7 +161,7 @@ public:
         const MemoryStatistics now = resource.statistics();
         const std::size_t most =
             std::min(getMemoryInfo(device).first + now.heldBytes, resource.pool().limit().value_or(Detail::unbounded));
-        *largestBlock = std::max(*largestBlock, most - std::min(most, now.liveBytes));
+        *largestBlock = std::max(*largestBlock, most - std::min({most, now.liveBytes, now.heldBytes}));
     }
 
     bool isHistoryEnabled() override { return books_.history.enabled(); }
@@ -248,14 +252,14 @@ public:
     }
 
     Torch::ShareableHandle shareIpcHandle(void* pointer) override {
-        TORCH_CHECK_NOT_IMPLEMENTED(live(pointer).native(), "MilaCompute's allocator does not support CUDA IPC: ",
-                                    "send the tensor with torch.distributed, or share tensor.cpu()");
-        return books_.native->shareIpcHandle(pointer);
+        const Allocation allocation = live(pointer);
+        return allocation.native() ? books_.native->shareIpcHandle(pointer)
+                                   : shareBlock(books_.ledger, pointer, allocation);
     }
 
-    /// Tensors from other processes are theirs, and PyTorch's own allocator opens them.
     std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-        return books_.native->getIpcDevPtr(std::move(handle));
+        auto opened = openSharedBlock(handle);
+        return opened ? std::move(opened) : books_.native->getIpcDevPtr(std::move(handle));
     }
 
 protected:
@@ -300,13 +304,13 @@ private:
         return enabled_.load(std::memory_order_relaxed) && !uncachedByEnvironment_;
     }
 
-    void* take(std::size_t bytes, DeviceIndex index, const TorchStream& stream) {
+    void* take(std::size_t bytes, DeviceIndex index, const TorchStream& stream, NamedRegions::Named* region) {
         constexpr std::size_t exbibyte = std::size_t{1} << 60;
         TORCH_CHECK_WITH(OutOfMemoryError, bytes < exbibyte,
                          "CUDA out of memory. Tried to allocate more than 1EB memory.");
         Device& device = at(index);
         try {
-            return bytes != 0 ? device.allocate(bytes, stream) : nullptr;
+            return bytes != 0 ? device.allocate(bytes, stream, region) : nullptr;
         } catch (const OutOfMemory& error) {
             std::string message = device.noteFailure(bytes, stream, error);
             const auto observers = (Detail::Mutex::Guard(observersMutex_), std::vector(observers_));
@@ -351,6 +355,7 @@ private:
     }
 
     Books books_;
+    NamedRegions* regions_ = &NamedRegions::instance();
     std::vector<std::unique_ptr<Device>> devices_;
     std::atomic<bool> enabled_{true};
     const bool uncachedByEnvironment_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false);

@@ -30,37 +30,38 @@ Device::Device(DeviceIndex index, Books& books)
     });
 }
 
-void* Device::allocate(std::size_t bytes, const TorchStream& stream) {
+void* Device::allocate(std::size_t bytes, const TorchStream& stream, NamedRegions::Named* region) {
     const History::Call call(books_->history, Level::STATE);
     if (pending_.any()) [[unlikely]] {
         collect();
     }
-    auto place = pools_.anyRoute() ? pools_.placeFor(stream) : std::nullopt;
+    Request request{bytes, stream, resourceOf(region), pools_.anyRoute() ? pools_.placeFor(stream) : std::nullopt};
     void* pointer = nullptr;
     try {
-        pointer = take(bytes, stream, place);
+        pointer = take(request);
     } catch (const OutOfMemory&) {
-        pointer = takeAtLimit(bytes, stream, place);
+        pointer = takeAtLimit(request);
     }
-    open(pointer, bytes, stream, place, call.stack());
+    open(pointer, request, call.stack());
     return pointer;
 }
 
-void* Device::take(std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place) {
+void* Device::take(const Request& request) {
+    const auto& [bytes, stream, resource, place] = request;
     if (!place) [[likely]] {
         return stream.use([&](const StreamRef& ref) {
             if (hasJustWaited() && ref.timeline() != nullptr) [[unlikely]] { // Programs expect freed memory back then.
-                resource_.pool().pollFor(*ref.timeline());
+                request.resource.pool().pollFor(*ref.timeline());
             }
-            return resource_.allocateAsync(bytes, ref);
+            return request.resource.allocateAsync(request.bytes, ref);
         });
     }
     if (place->native) {
         return takeNative(bytes, stream, place->pool);
     }
-    void* pointer = resource_.pool().tryAllocate(bytes, 1, *place->timeline);
+    void* pointer = resource.pool().tryAllocate(bytes, 1, *place->timeline);
     if (pointer == nullptr) {
-        pointer = resource_.startedPool().allocate(bytes, 1, *place->timeline);
+        pointer = resource.startedPool().allocate(bytes, 1, *place->timeline);
         notePoolSize(place->pool, place->timeline->partition());
     }
     return pointer;
@@ -93,7 +94,7 @@ void* Device::takeNative(std::size_t bytes, const TorchStream& stream, MempoolId
     return pointer;
 }
 
-void* Device::takeAtLimit(std::size_t bytes, const TorchStream& stream, std::optional<Place>& place) {
+void* Device::takeAtLimit(Request& request) {
     const auto failure = std::current_exception();
     const auto inUse = [this] { return resource_.statistics().liveBytes + nativeBytes_; };
     const std::size_t before = inUse();
@@ -104,47 +105,46 @@ void* Device::takeAtLimit(std::size_t bytes, const TorchStream& stream, std::opt
     }
     std::vector<std::optional<Place>> places;
     if (inUse() < before) {
-        places.push_back(place);
+        places.push_back(request.place);
     }
-    if (!place && !stream.capturing()) {
-        std::ranges::move(pools_.lenders(stream), std::back_inserter(places));
+    if (!request.place && !request.stream.capturing()) {
+        std::ranges::move(pools_.lenders(request.stream), std::back_inserter(places));
     }
     for (auto& other : places) {
         try {
-            void* pointer = take(bytes, stream, other);
-            place = std::move(other);
-            return pointer;
+            request.place = std::move(other);
+            return take(request);
         } catch (const OutOfMemory&) { // NOLINT(bugprone-empty-catch): the first failure is the one to report.
         }
     }
     std::rethrow_exception(failure);
 }
 
-void* Device::takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place) {
+void* Device::takeAt(void* pointer, const Request& request) {
+    const auto& [bytes, stream, resource, place] = request;
     Timeline* timeline = place ? place->timeline.get() : stream.use(std::mem_fn(&StreamRef::timeline));
     const bool usable = timeline != nullptr && (place || !stream.capturing());
-    return usable ? resource_.startedPool().allocateAt(pointer, bytes, *timeline) : nullptr;
+    return usable ? resource.startedPool().allocateAt(pointer, bytes, *timeline) : nullptr;
 }
 
 void* Device::allocateAt(void* pointer, std::size_t bytes, const TorchStream& stream, const NativeAt& nativeAt) {
     const History::Call call(books_->history, Level::STATE);
     collect();
-    auto place = pools_.placeFor(stream);
-    if (takeAt(pointer, bytes, stream, place) == nullptr) {
+    Request request{bytes, stream, resourceOf(NamedRegions::instance().current()), pools_.placeFor(stream)};
+    if (auto& place = request.place; takeAt(pointer, request) == nullptr) {
         TORCH_CHECK(place ? place->native : nativeBytes_ != 0, "there is no free block of ", bytes, " bytes at ",
                     pointer, " for this stream and memory pool");
         place = Place{{}, place ? place->pool : defaultPool, nullptr, true, {}};
         native_.within(place->pool, nativeAt).release_context();
     }
-    open(pointer, bytes, stream, place, call.stack());
+    open(pointer, request, call.stack());
     return pointer;
 }
 
-void Device::open(void* pointer, std::size_t bytes, const TorchStream& stream, std::optional<Place>& place,
-                  const Stack& stack) {
-    Allocation allocation{bytes, stream, index_, nullptr};
-    if (place || stack) [[unlikely]] {
-        allocation.extras = std::make_shared<Place>(std::move(place).value_or(Place()));
+void Device::open(void* pointer, Request& request, const Stack& stack) {
+    Allocation allocation{request.bytes, request.stream, index_, nullptr, &request.resource};
+    if (request.place || stack) [[unlikely]] {
+        allocation.extras = std::make_shared<Place>(std::move(request.place).value_or(Place()));
         allocation.extras->stack = stack;
     }
     noteChange(pointer, allocation, true, books_->ledger.open(pointer, allocation));
@@ -153,6 +153,9 @@ void Device::open(void* pointer, std::size_t bytes, const TorchStream& stream, s
 void Device::free(void* pointer, Allocation allocation, std::size_t allocatedBytes) {
     const History::Call call(books_->history, Level::ALL);
     noteChange(pointer, allocation, false, allocatedBytes);
+    if (allocation.extras) [[unlikely]] { // A checkpoint may keep the rest.
+        allocation.extras->exported.reset();
+    }
     if (allocation.awaitsUsers()) [[unlikely]] {
         return pending_.add(pointer, std::move(allocation));
     }
@@ -172,16 +175,17 @@ void Device::giveBack(void* pointer, const Allocation& allocation) {
                             allocation.stream.handle(), allocation.pool());
         noteStitch(pointer, allocation, false);
     }
+    const CudaResource& resource = *allocation.resource;
     if (allocation.ordinary()) [[likely]] {
         allocation.stream.use(
-            [&](const StreamRef& own) { resource_.deallocateOnOwnStream(pointer, allocation.bytes, own); });
+            [&](const StreamRef& own) { resource.deallocateOnOwnStream(pointer, allocation.bytes, own); });
     } else if (allocation.native()) {
         native_.deallocate(pointer);
     } else if (Timeline& timeline = *allocation.extras->timeline; timeline.closed()) {
         // A graph's outputs are read on any stream, unrecorded. PyTorch gives such memory back only with `cudaFree`.
-        resource_.pool().deallocate(pointer, allocation.bytes, resource_.pool().everything());
-    } else if (!resource_.pool().tryDeallocate(pointer, allocation.bytes, timeline)) {
-        resource_.pool().deallocate(pointer, allocation.bytes, timeline);
+        resource.pool().deallocate(pointer, allocation.bytes, resource.pool().everything());
+    } else if (!resource.pool().tryDeallocate(pointer, allocation.bytes, timeline)) {
+        resource.pool().deallocate(pointer, allocation.bytes, timeline);
     }
 }
 
@@ -240,10 +244,11 @@ std::vector<void*> Device::restore(const Checkpoint& checkpoint) {
         }
     }
     for (const auto& [pointer, was] : checkpoint.live) {
-        std::optional place = Place{{}, checkpoint.pool, was.extras->timeline, was.native(), {}};
-        TORCH_CHECK(was.native() || takeAt(pointer, was.bytes, was.stream, place) != nullptr,
-                    "the checkpoint's block at ", pointer, " is no longer free in its memory pool");
-        open(pointer, was.bytes, was.stream, place, was.extras->stack ? was.extras->stack : call.stack());
+        Request request{was.bytes, was.stream, *was.resource,
+                        Place{{}, checkpoint.pool, was.extras->timeline, was.native(), {}}};
+        TORCH_CHECK(was.native() || takeAt(pointer, request) != nullptr, "the checkpoint's block at ", pointer,
+                    " is no longer free in its memory pool");
+        open(pointer, request, was.extras->stack ? was.extras->stack : call.stack());
     }
     return freed;
 }

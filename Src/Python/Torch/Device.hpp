@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../NamedRegions.hpp"
 #include "History.hpp"
 #include "NativePools.hpp"
 #include "PendingFrees.hpp"
@@ -39,8 +40,8 @@ public:
 
     // Device.cpp
 
-    /// Throws `OutOfMemory`, or what PyTorch's own allocator throws.
-    void* allocate(std::size_t bytes, const TorchStream& stream);
+    /// `region` may be null. Throws `OutOfMemory`, or what PyTorch's own allocator throws.
+    void* allocate(std::size_t bytes, const TorchStream& stream, NamedRegions::Named* region);
 
     /// The block that was at that address before. Throws if that memory is not free for the stream. `nativeAt` does the
     /// same for memory of PyTorch's own allocator.
@@ -89,12 +90,23 @@ public:
 private:
     using Place = PrivatePools::Place;
 
-    void* take(std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place);
+    /// A block that is asked for, and where it is to come from.
+    struct Request {
+        std::size_t bytes;
+        const TorchStream& stream;
+        const CudaResource& resource;
+        std::optional<Place> place;
+    };
+
+    [[nodiscard]] const CudaResource& resourceOf(NamedRegions::Named* region) const {
+        return region != nullptr ? region->on(index_) : resource_;
+    }
+
+    void* take(const Request& request);
     void* takeNative(std::size_t bytes, const TorchStream& stream, MempoolId_t pool);
-    void* takeAtLimit(std::size_t bytes, const TorchStream& stream, std::optional<Place>& place);
-    void* takeAt(void* pointer, std::size_t bytes, const TorchStream& stream, const std::optional<Place>& place);
-    void open(void* pointer, std::size_t bytes, const TorchStream& stream, std::optional<Place>& place,
-              const Stack& stack);
+    void* takeAtLimit(Request& request);
+    static void* takeAt(void* pointer, const Request& request);
+    void open(void* pointer, Request& request, const Stack& stack);
     void giveBack(void* pointer, const Allocation& allocation);
     [[nodiscard]] std::size_t allowedBytes() const;
     void applyLimit();

@@ -3,7 +3,7 @@
 #include "TorchStream.hpp"
 
 #include <Mila/Compute/Platform/BriefLock.hpp>
-#include <Mila/Compute/Resources/PooledResource.hpp>
+#include <Mila/Compute/Sharing/Sharing.hpp>
 
 #include <c10/util/flat_hash_map.h>
 
@@ -18,6 +18,7 @@ struct Allocation {
         std::shared_ptr<Timeline> timeline; ///< Of its private pool and stream.
         bool native = false; ///< PyTorch's own allocator has made it.
         std::vector<TorchStream> users; ///< From `record_stream`.
+        std::shared_ptr<const Export> exported{}; ///< Once it has been sent to another process.
     };
 
     [[nodiscard]] std::size_t size() const noexcept { return Detail::roundUp(bytes, Detail::cudaAlignment); }
@@ -35,6 +36,7 @@ struct Allocation {
     TorchStream stream;
     DeviceIndex device = 0;
     std::shared_ptr<Extras> extras;
+    const CudaResource* resource = nullptr; ///< The device's pool, or a region of it.
 };
 
 /// The live allocations on all devices, by address, and PyTorch's figures of them. Thread-safe.
@@ -106,6 +108,14 @@ public:
             }
         }
         return allocation.ordinary();
+    }
+
+    /// Gives the allocation that export, unless it has one. Returns the one that it has then.
+    std::shared_ptr<const Export> setExport(void* pointer, const std::shared_ptr<const Export>& made) {
+        const std::scoped_lock lock(lock_);
+        auto& extras = live_.at(pointer).extras;
+        extras = extras ? extras : std::make_shared<Allocation::Extras>();
+        return extras->exported = extras->exported ? extras->exported : made;
     }
 
     /// Those of a device, or of one pool on it.

@@ -1,20 +1,22 @@
 """MilaCompute's GPU memory pool, for PyTorch and CuPy."""
 
 import sys
-from typing import NamedTuple
 
-from mila_compute import _torch
+from mila_compute import _regions, _torch
+from mila_compute._regions import Statistics, asleep, region, set_limit, sleep, statistics, wake
 
-__all__ = ["Statistics", "statistics", "trim", "use_in_cupy", "use_in_pytorch"]
-
-
-class Statistics(NamedTuple):
-    """A device pool's figures, in bytes."""
-
-    live: int
-    peak_live: int
-    held: int
-    peak_held: int
+__all__ = [
+    "Statistics",
+    "asleep",
+    "region",
+    "set_limit",
+    "sleep",
+    "statistics",
+    "trim",
+    "use_in_cupy",
+    "use_in_pytorch",
+    "wake",
+]
 
 
 def use_in_pytorch() -> None:
@@ -23,6 +25,7 @@ def use_in_pytorch() -> None:
     Raises RuntimeError after its first use of CUDA, and ImportError if the package was built for another PyTorch.
     """
     _torch.install()
+    _regions.users.add("torch")
 
 
 def use_in_cupy() -> None:
@@ -30,13 +33,7 @@ def use_in_cupy() -> None:
     from mila_compute._cupy import install
 
     install()
-
-
-def statistics(device: int = 0) -> Statistics:
-    """Return the figures of a device's pool, for all who use it."""
-    from mila_compute._core import statistics
-
-    return Statistics(*statistics(device))
+    _regions.users.add("cupy")
 
 
 def trim(device: int = 0) -> None:

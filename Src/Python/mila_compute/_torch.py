@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
+from mila_compute import _regions, _sharing
+
 _FOLDER = os.path.dirname(__file__)
 _PREFIX, _SUFFIX = "_torch-", ".so"
 
@@ -74,6 +76,17 @@ def _drop_meaningless(package: ModuleType, function: str) -> None:
         setattr(module, function, pruned)
 
 
+def _keep_out_of_regions(owner: type, method: str) -> None:
+    original: Callable[..., object] = getattr(owner, method)
+
+    @functools.wraps(original)
+    def outside(*arguments: object, **named: object) -> object:
+        with _regions.inside(None):
+            return original(*arguments, **named)
+
+    setattr(owner, method, outside)
+
+
 def install() -> None:
     """Replace PyTorch's allocators. This does not start CUDA."""
     import ctypes
@@ -88,3 +101,6 @@ def install() -> None:
     _drop_meaningless(torch.cuda, "memory_stats")
     _drop_meaningless(torch.cuda, "memory_stats_as_nested_dict")
     _drop_meaningless(torch.accelerator, "memory_stats")
+    for method in ("capture_begin", "register_generator_state"):  # They make the seeds that all graphs share.
+        _keep_out_of_regions(torch.cuda.CUDAGraph, method)
+    _sharing.prepare_sender(torch)

@@ -45,13 +45,16 @@ namespace Mila::Dnn::Compute::Detail {
     X(MemAlloc, 3020)                         \
     X(MemAllocManaged, 6000)                  \
     X(MemCreate, 10020)                       \
+    X(MemExportToShareableHandle, 10020)      \
     X(MemFree, 3020)                          \
     X(MemFreeHost, 2000)                      \
     X(MemGetAllocationGranularity, 10020)     \
     X(MemGetInfo, 3020)                       \
     X(MemHostAlloc, 2020)                     \
+    X(MemHostGetDevicePointer, 3020)          \
     X(MemHostRegister, 6050)                  \
     X(MemHostUnregister, 4000)                \
+    X(MemImportFromShareableHandle, 10020)    \
     X(MemMap, 10020)                          \
     X(MemPrefetchAsync, 12020)                \
     X(MemRelease, 10020)                      \
@@ -79,6 +82,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(StreamSynchronize, 2000)                \
     X(StreamUpdateCaptureDependencies, 12030) \
     X(StreamWaitEvent, 3020)                  \
+    X(StreamWaitValue32, 11070)               \
     X(ThreadExchangeStreamCaptureMode, 10010) \
     X(UserObjectCreate, 11030)                \
     X(UserObjectRelease, 11030)

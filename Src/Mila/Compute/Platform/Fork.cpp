@@ -24,7 +24,11 @@ struct ForkGuard::List {
     }
 
     void unlockAll(bool inChild) {
-        for (const ForkGuard* guard = newest; guard != nullptr; guard = guard->older_) {
+        const ForkGuard* guard = newest;
+        while (guard != nullptr && guard->older_ != nullptr) {
+            guard = guard->older_;
+        }
+        for (; guard != nullptr; guard = guard->newer_) {
             guard->after_(guard->owner_, inChild);
         }
         mutex.unlock();

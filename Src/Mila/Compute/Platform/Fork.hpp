@@ -10,7 +10,7 @@ namespace Mila::Dnn::Compute::Detail {
 /// While it lives, `fork` on any thread calls its owner: before, to take its locks, and after, to release them.
 /// So a child finds no lock held and no record half-written. Declare it last, after all that those calls use.
 ///
-/// Newer owners are locked first, since they may call older ones under their locks.
+/// Newer owners are locked first and released last, since they may call older ones.
 class ForkGuard {
 public:
     /// The owner has `beforeFork()` and `afterFork(bool inChild)`, which do not throw or allocate.

@@ -21,6 +21,14 @@ inline constexpr std::size_t unbounded = unknownSize;
 
 inline constexpr std::size_t mebibyte = std::size_t{1} << 20;
 
+struct Span {
+    Address address = 0;
+    std::size_t size = 0;
+
+    [[nodiscard]] Address end() const noexcept { return address + size; }
+    [[nodiscard]] bool contains(Span other) const noexcept { return address <= other.address && other.end() <= end(); }
+};
+
 /// `step` is a power of two.
 constexpr std::size_t roundUp(std::size_t value, std::size_t step) noexcept { return (value + step - 1) & ~(step - 1); }
 

@@ -1,17 +1,24 @@
 #pragma once
 
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
+
+#include <memory>
 
 namespace Mila::Dnn::Compute {
 
 /// Addresses with no memory behind them. It counts the driver calls that a GPU would get.
 class DryRunSource final : public PageSource {
 public:
-    DryRunSource() noexcept : PageSource({Layout::stitchedRange, 2 * Detail::mebibyte, capacity}) {}
+    DryRunSource() : DryRunSource(Layout::stitchedRange, std::make_shared<std::atomic<Address>>(firstAddress())) {}
+
+    /// For a region: its addresses lie apart from those of its parent's source.
+    DryRunSource(const DryRunSource& parent, bool inSegments)
+        : DryRunSource(inSegments ? Layout::segments : Layout::stitchedRange, parent.next_) {}
 
     Address reserve(std::size_t bytes) override {
         countCalls();
-        return next_.fetch_add(bytes);
+        return next_->fetch_add(bytes);
     }
 
     Handle create(std::size_t /*bytes*/) override {
@@ -28,8 +35,24 @@ public:
 private:
     static constexpr std::size_t capacity = std::size_t{1} << 44;
 
-    // Above any real address, so that touching one faults.
-    std::atomic<Address> next_{Address{1} << 60};
+    DryRunSource(Layout layout, std::shared_ptr<std::atomic<Address>> next) noexcept
+        : PageSource({.layout = layout,
+                      .capacity = capacity,
+                      .sleep = layout == Layout::segments ? Sleep::never : Sleep::empty}),
+          next_(std::move(next)) {}
+
+    // Above any real address, so that touching one faults. Each dry run has its own, since one may sleep.
+    static Address firstAddress() {
+        constexpr Address places = 1024;
+        return (Address{1} << 60) + (Detail::processWide<Count>().made++ % places << 53);
+    }
+
+    struct Count {
+        static constexpr const char* processName = "DryRuns";
+        std::atomic<Address> made{0};
+    };
+
+    std::shared_ptr<std::atomic<Address>> next_;
 };
 
 } // namespace Mila::Dnn::Compute

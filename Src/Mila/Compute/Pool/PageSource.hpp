@@ -1,9 +1,11 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Address.hpp>
+#include <Mila/Compute/Pool/Progress.hpp>
 
 #include <atomic>
 #include <optional>
+#include <span>
 
 namespace Mila::Dnn::Compute {
 
@@ -23,6 +25,24 @@ public:
         stitchedRange ///< As `range`, and a page can be mapped at several addresses.
     };
 
+    /// Whether a pool can give back its pages and keep their addresses. That needs one of the two range layouts.
+    enum class Sleep : std::uint8_t {
+        never,
+        withContents, ///< `transfer` reaches the pages' bytes.
+        empty ///< The pages have no bytes.
+    };
+
+    /// A move of the pages' bytes to or from the host.
+    struct Transfer {
+        bool toHost = true;
+        std::span<const Detail::Span> spans; ///< In order of address.
+        /// Reads or writes the bytes of a part of a span, which the host finds at `bytes`. Several threads call it.
+        std::function<void(Detail::Span part, std::byte* bytes)> copy;
+        /// Must have returned before the pages below `end` are touched.
+        std::function<void(Address end)> prepare = [](Address /*end*/) {};
+        Progress progress{};
+    };
+
     /// What a pool must know of its source.
     struct Shape {
         Layout layout = Layout::segments;
@@ -30,6 +50,7 @@ public:
         std::size_t capacity = 0; ///< No larger request can succeed.
         bool releaseWaits = false; ///< `unreserve` waits for all work.
         bool lostInFork = false; ///< A forked child cannot use the source, and never calls it.
+        Sleep sleep = Sleep::never;
     };
 
     explicit PageSource(Shape shape) noexcept : shape_(shape) {}
@@ -54,6 +75,9 @@ public:
 
     /// Called in a trim on free memory in a page that stays. Its contents are not needed. It must not block.
     virtual void discard(Address /*address*/, std::size_t /*bytes*/) noexcept {}
+
+    /// Carries out a transfer, and waits for it. By default the host touches the pages itself.
+    virtual void transfer(const Transfer& transfer);
 
     /// Called after a trim, to finish any release that the system refused.
     virtual void tidy() noexcept {}

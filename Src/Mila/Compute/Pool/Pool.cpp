@@ -12,10 +12,26 @@ namespace {
 
 using namespace Detail;
 
-struct PoolCount {
-    static constexpr const char* processName = "PoolCount";
-    std::atomic<std::size_t> made{0};
+/// How many pools try each of a timeline's slots first.
+struct SlotUsers {
+    static constexpr const char* processName = "SlotUsers";
+
+    std::size_t leastUsed() noexcept {
+        const auto slot = std::ranges::min_element(pools, {}, [](const auto& count) { return count.load(); });
+        return static_cast<std::size_t>(slot - pools.begin());
+    }
+
+    std::array<std::atomic<std::size_t>, LaneSlots::count> pools{};
 };
+
+PoolName nameOf(const Pool::Settings& settings, const PageSource& source) {
+    if (settings.parent == nullptr) {
+        return {settings.name, settings.name};
+    }
+    const std::string& memory = settings.parent->name();
+    return {fmt::format("region \"{}\" of {}", settings.name, memory), memory, settings.name, Timeline::uniqueNumber(),
+            source.shape().layout == PageSource::Layout::segments};
+}
 
 // The heap's bins end above this.
 constexpr std::size_t largestCapacity = std::size_t{1} << 47;
@@ -33,10 +49,12 @@ OutOfMemory::OutOfMemory(std::string_view memoryName, const Figures& figures)
       figures_(figures) {}
 
 Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
-    : slot_(processWide<PoolCount>().made++ % LaneSlots::count), alignment_(settings.alignment),
-      capacity_(std::min(source->shape().capacity, largestCapacity)), source_(std::move(source)),
-      growth_(Growth::forSource(*source_)),
-      context_{this, std::move(settings.name), std::move(settings.everything), settings.reuse == Reuse::inOrder} {
+    : slot_(processWide<SlotUsers>().leastUsed()), alignment_(settings.alignment),
+      capacity_(std::min(source->shape().capacity, largestCapacity)), parent_(settings.parent),
+      source_(std::move(source)), quota_(parent_ != nullptr ? &parent_->quota_ : nullptr),
+      context_{this, nameOf(settings, *source_), std::move(settings.everything), settings.reuse == Reuse::inOrder,
+               Usage(parent_ != nullptr ? &parent_->context_.usage : nullptr)} {
+    ScopeExit rollback([this] { context_.usage.closeAll(); });
     const std::size_t granularity = source_->shape().granularity;
     if (!std::has_single_bit(alignment_) || !std::has_single_bit(granularity) || capacity_ == 0) {
         throw std::invalid_argument(
@@ -45,11 +63,16 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
     }
     alignment_ = std::max(alignment_, Slab::step);
     tinyBytes_ = settings.hostOnly && alignment_ == Slab::step && reusesMemory() ? Tuning::tinyBytes : 0;
+    rollback.cancel();
+    ++processWide<SlotUsers>().pools[slot_];
+    divert(forGood, !reusesMemory());
     followRecording();
 }
 
 Pool::~Pool() {
+    --processWide<SlotUsers>().pools[slot_];
     reclaimer_.releaseAll(false);
+    context_.usage.closeAll();
     partitions_.forEachLane([](Lane& lane) { lane.freeFence().timeline->lanes().forget(&lane); });
 }
 
@@ -73,23 +96,34 @@ Lane& Pool::enter(Timeline& timeline) {
     }
 }
 
-template <class Attempt> void Pool::untilHandlerGivesUp(std::size_t bytes, const Attempt& attempt) {
+template <class Attempt> void Pool::untilThereIsRoom(std::size_t bytes, const Attempt& attempt) {
     if (bytes > capacity_) {
         throwOutOfMemory(bytes);
     }
-    while (!attempt()) {
-        const auto handler = (Mutex::Guard(handlerMutex_), std::shared_ptr(handler_));
-        if (!handler || !(*handler)(bytes)) {
+    for (bool relativesTrimmed = false; checkAwake(), !attempt();) {
+        if (!makeRoom(bytes, relativesTrimmed)) {
             throwOutOfMemory(bytes);
         }
     }
+}
+
+// First from the other pools of its family, then by a handler. False if there is no point in trying again.
+bool Pool::makeRoom(std::size_t bytes, bool& relativesTrimmed) {
+    if (!std::exchange(relativesTrimmed, true) && trimRelatives(bytes)) {
+        return true;
+    }
+    relativesTrimmed = false;
+    const auto handlerOf = [](Pool& pool) { return Mutex::Guard(pool.handlerMutex_), std::shared_ptr(pool.handler_); };
+    auto handler = handlerOf(*this);
+    handler = !handler && parent_ != nullptr ? handlerOf(*parent_) : handler;
+    return handler && (*handler)(bytes);
 }
 
 template <class Attempt> void* Pool::allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt) {
     Lane& lane = enter(timeline);
     const ScopeExit atEnd([&lane] { lane.leave(); });
     void* pointer = nullptr;
-    untilHandlerGivesUp(bytes, [&] { return (pointer = attempt(lane)) != nullptr; });
+    untilThereIsRoom(bytes, [&] { return (pointer = attempt(lane)) != nullptr; });
     noteAllocation(lane, pointer, bytes, timeline);
     return pointer;
 }
@@ -97,7 +131,7 @@ template <class Attempt> void* Pool::allocateBy(std::size_t bytes, Timeline& tim
 void Pool::noteAllocation(Lane& lane, void* pointer, std::size_t bytes, const Timeline& timeline) {
     context_.usage.watch(lane.account());
     if (context_.recorded) {
-        processWide<Recorder>().allocated(name(), pointer, bytes, timeline);
+        processWide<Recorder>().allocated(context_.name, pointer, bytes, timeline);
         if (!processWide<Recorder>().recording()) {
             followRecording();
         }
@@ -108,6 +142,7 @@ void* Pool::allocateAt(void* pointer, std::size_t bytes, Timeline& timeline) {
     if (bytes - 1 >= capacity_ || toAddress(pointer) % alignment_ != 0 || !reusesMemory()) {
         return nullptr;
     }
+    checkAwake();
     Lane& lane = enter(timeline);
     const ScopeExit atEnd([&lane] { lane.leave(); });
     lane.collect();
@@ -151,12 +186,12 @@ void Pool::extend(void* pointer, std::size_t bytes) {
     Lane* lane = partitions_.findHome(
         toAddress(pointer), nullptr, [&](Lane& home) { return (block = home.enterAt(toAddress(pointer))) != nullptr; });
     if (lane == nullptr) {
-        throwNotLive(pointer);
+        return findBlock(pointer).first->extend(pointer, bytes);
     }
     const ScopeExit atEnd([lane] { lane->leave(); });
     if (bytes > block->requested) {
-        untilHandlerGivesUp(bytes > capacity_ ? bytes : bytes - block->requested,
-                            [&] { return supplier_.extend(*lane, block, bytes); });
+        untilThereIsRoom(bytes > capacity_ ? bytes : bytes - block->requested,
+                         [&] { return supplier_.extend(*lane, block, bytes); });
         context_.usage.watch(lane->account());
     }
 }
@@ -165,10 +200,13 @@ void Pool::free(Lane::Free call) noexcept {
     if (call.key == 0) {
         return;
     }
-    Lane* likely = call.timeline != nullptr ? cachedLane(*call.timeline) : nullptr;
-    const bool found =
-        partitions_.findHome(call.key, likely, [&call](Lane& lane) { return lane.free(call); }) != nullptr;
-    if (found ? call.otherSize.has_value() : !growth_->forgetLost(call.key)) {
+    const auto frees = [&call](Pool& member) {
+        Lane* likely = call.timeline != nullptr ? member.cachedLane(*call.timeline) : nullptr;
+        return member.partitions_.findHome(call.key, likely, [&call](Lane& lane) { return lane.free(call); }) !=
+               nullptr;
+    };
+    const auto wasLost = [&call](Pool& member) { return member.growth_->forgetLost(call.key); };
+    if (findMember(frees) ? call.otherSize.has_value() : !findMember(wasLost)) {
         reportInvalidFree(call);
     }
 }
@@ -183,18 +221,26 @@ void Pool::pollFor(Timeline& timeline) {
 
 std::optional<Fence> Pool::recordUse(const void* pointer, Timeline& timeline) {
     std::optional<Fence> earlierWork;
-    if (partitions_.findHome(toAddress(pointer), cachedLane(timeline), [&](Lane& lane) {
-            return lane.recordUse(toAddress(pointer), timeline, earlierWork);
-        }) == nullptr) {
+    const auto records = [&](Lane& lane) { return lane.recordUse(toAddress(pointer), timeline, earlierWork); };
+    if (!findMember([&](Pool& member) {
+            return member.partitions_.findHome(toAddress(pointer), member.cachedLane(timeline), records) != nullptr;
+        })) {
         throwNotLive(pointer);
     }
     return earlierWork;
 }
 
 void Pool::trim() {
-    reclaimer_.trim();
-    if (context_.recorded && reusesMemory()) {
-        processWide<Recorder>().trimmed(name());
+    forEachMember([](Pool& member) { member.reclaimer_.trim(); });
+    dropClosedRegions();
+    if (reusesMemory()) {
+        record(PoolEvent::trimmed);
+    }
+}
+
+void Pool::record(PoolEvent event) const noexcept {
+    if (context_.recorded) {
+        processWide<Recorder>().happened(context_.name, event);
     }
 }
 
@@ -215,11 +261,16 @@ void Pool::reportInvalidFree(const Lane::Free& call) noexcept {
 
 void Pool::throwOutOfMemory(std::size_t bytes) {
     const MemoryStatistics now = statistics();
+    if (parent_ != nullptr && parent_->quota_.room() == quota_.room() && parent_->limit()) { // That limit binds.
+        const MemoryStatistics all = parent_->statistics();
+        throw OutOfMemory(fmt::format("{}, for region \"{}\"", parent_->name(), regionName()),
+                          {bytes, all.liveBytes, all.heldBytes, source_->freeBytes(), parent_->limit()});
+    }
     throw OutOfMemory(name(), {bytes, now.liveBytes, now.heldBytes, source_->freeBytes(), limit()});
 }
 
 std::optional<std::size_t> Pool::limit() const noexcept {
-    const std::size_t bytes = growth_->limit();
+    const std::size_t bytes = quota_.limit();
     return bytes != unbounded ? std::optional(bytes) : std::nullopt;
 }
 
@@ -227,42 +278,6 @@ void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {
     auto shared = handler ? std::make_shared<const OutOfMemoryHandler>(std::move(handler)) : nullptr;
     const Mutex::Guard guard(handlerMutex_);
     handler_.swap(shared);
-}
-
-MemoryStatistics Pool::statistics() {
-    MemoryStatistics result = context_.usage.statistics();
-    result.heldBytes = growth_->held();
-    result.peakHeldBytes = std::max(growth_->peakHeld(), result.heldBytes);
-    result.driverCalls = source_->driverCalls();
-    result.invalidFrees = invalidFrees_;
-    result.timesAtLimit = supplier_.timesAtLimit();
-    result.mappings = growth_->mappings();
-    return result;
-}
-
-std::size_t Pool::metadataBytes() {
-    return sizeof(Pool) + growth_->mappings() * sizeof(Page) + (lost_ ? 0 : partitions_.metadataBytes());
-}
-
-void Pool::resetPeaks() {
-    context_.usage.resetPeak();
-    growth_->resetPeak();
-}
-
-void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit) {
-    if (!lost_) {
-        partitions_.forEachLane([&](Lane& lane) {
-            lane.forEachLive(
-                [&](void* pointer, std::size_t bytes, const Timeline& /*timeline*/) { visit(pointer, bytes); });
-        });
-    }
-}
-
-std::vector<Span> Pool::piecesOf(const void* pointer) {
-    std::vector<Span> pieces;
-    partitions_.findHome(toAddress(pointer), nullptr,
-                         [&](Lane& lane) { return !(pieces = lane.piecesAt(toAddress(pointer))).empty(); });
-    return pieces;
 }
 
 void Pool::validate() {
@@ -274,15 +289,29 @@ void Pool::validate() {
     });
     partitions_.forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
     ensure(bytes == pageBytes, "every page is in a heap");
+    std::size_t held = growth_->held();
+    for (const auto& region : regions_.all()) {
+        region->validate();
+        held += region->heldBytes();
+    }
+    ensure(held == heldBytes(), "a pool's quota counts its own pages and its regions'");
 }
 
 // A recording may start or end meanwhile, so it asks until the answer stays.
 void Pool::followRecording() noexcept {
     auto& recorder = processWide<Recorder>();
-    for (bool covered = recorder.covers(name()), known = !covered; covered != known;
-         covered = recorder.covers(name())) {
+    for (bool covered = recorder.covers(context_.name), known = !covered; covered != known;
+         covered = recorder.covers(context_.name)) {
         context_.recorded = known = covered;
-        diverted_ = covered || lost_ || !reusesMemory();
+        divert(recorded, covered);
+    }
+}
+
+void Pool::divert(Diversion reason, bool on) noexcept { on ? diverted_ |= reason : diverted_ &= ~unsigned{reason}; }
+
+void Pool::checkAwake() const {
+    if (asleep()) {
+        throwAsleep(name());
     }
 }
 
@@ -292,7 +321,7 @@ void Pool::joinRecording() {
         if (pool.followRecording(); pool.context_.recorded && !pool.lost_) {
             pool.partitions_.forEachLane([&pool](Lane& lane) {
                 lane.forEachLive([&pool](void* pointer, std::size_t bytes, const Timeline& timeline) {
-                    processWide<Recorder>().allocated(pool.name(), pointer, bytes, timeline);
+                    processWide<Recorder>().allocated(pool.context_.name, pointer, bytes, timeline);
                 });
             });
         }
@@ -307,6 +336,7 @@ void Pool::beforeFork() noexcept {
         partitions_.lockAll();
         growth_->lostMutex().lock();
     }
+    regions_.mutex().lock();
     context_.usage.mutex().lock();
     handlerMutex_.lock();
 }
@@ -314,9 +344,10 @@ void Pool::beforeFork() noexcept {
 void Pool::afterFork(bool inChild) noexcept {
     handlerMutex_.unlock();
     context_.usage.mutex().unlock();
+    regions_.mutex().unlock();
     if (source_->shape().lostInFork) {
         if (inChild) {
-            diverted_ = lost_ = true;
+            divert(forGood, lost_ = true);
         }
         return;
     }
@@ -326,6 +357,9 @@ void Pool::afterFork(bool inChild) noexcept {
     growth_->lostMutex().unlock();
     partitions_.unlockAll(inChild);
     growth_->mutex().unlock();
+    if (inChild) {
+        sleeper_.forgetOtherThreads();
+    }
 }
 
 } // namespace Mila::Dnn::Compute

@@ -2,9 +2,15 @@
 
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
+#include <Mila/Compute/Pool/Regions.hpp>
+#include <Mila/Compute/Pool/Sleep/Sleeper.hpp>
 #include <Mila/Compute/Pool/Supplier.hpp>
 
 namespace Mila::Dnn::Compute {
+
+namespace Detail {
+enum class PoolEvent : char;
+}
 
 /// When a freed block may be handed out again.
 enum class Reuse : std::uint8_t {
@@ -17,6 +23,9 @@ enum class Reuse : std::uint8_t {
 using OutOfMemoryHandler = std::function<bool(std::size_t)>;
 
 /// The allocator behind every resource. Thread-safe.
+///
+/// A region is a pool of its own with a parent. The parent's figures, limit, trims and sleep include its regions, and
+/// it finds their blocks too.
 class Pool {
 public:
     struct Settings {
@@ -27,6 +36,7 @@ public:
         std::shared_ptr<Timeline> everything = std::make_shared<HostTimeline>();
         /// No queued work ever touches the memory, and its alignment is 64. Tiny blocks then share slabs.
         bool hostOnly = false;
+        Pool* parent = nullptr; ///< Set by `forRegion`.
     };
 
     Pool(Settings settings, std::unique_ptr<PageSource> source);
@@ -109,7 +119,7 @@ public:
     void extend(void* pointer, std::size_t bytes);
 
     /// Whether calls must take the slow path now.
-    [[nodiscard]] bool diverted() const noexcept { return diverted_.load(std::memory_order_relaxed); }
+    [[nodiscard]] bool diverted() const noexcept { return diverted_.load(std::memory_order_relaxed) != 0; }
 
     /// False where each block is an allocation of the source's.
     [[nodiscard]] bool reusesMemory() const noexcept { return growth_->reusesMemory(); }
@@ -118,19 +128,52 @@ public:
     void trim();
 
     /// The same for the pages of one partition whose timelines have closed. It leaves all else as it is.
-    void trim(std::uint64_t partition) { reclaimer_.trim(partition); }
+    void trim(std::uint64_t partition);
 
     /// Forgets all memory, because the source has lost it. Later frees of its blocks are ignored.
-    void abandon() { reclaimer_.releaseAll(true); }
+    void abandon();
+
+    /// The settings for a new region of this pool. Throws `std::invalid_argument` for a name that will not do.
+    [[nodiscard]] Settings forRegion(std::string name);
+
+    /// Takes a pool that was made with such settings. It stays until it is closed and holds nothing.
+    void addRegion(const std::shared_ptr<Pool>& region);
+
+    /// The two steps above.
+    [[nodiscard]] std::shared_ptr<Pool> openRegion(std::string name, std::unique_ptr<PageSource> source);
+
+    /// For a region that will allocate no more: trims it, and lets its parent drop it.
+    void close() noexcept;
+
+    /// Calls `visit` on this pool and on each of its regions.
+    template <class Visitor> void forEachMember(Visitor visit) {
+        findMember([&visit](Pool& member) { return visit(member), false; });
+    }
+
+    /// Gives back every page and keeps the addresses, and the reverse. If either throws, all is as it was.
+    void sleep(Contents contents, const Progress& progress);
+    void wake(HostCopy copy, const Progress& progress);
+    [[nodiscard]] bool asleep() const noexcept { return sleeper_.asleep(); }
+
+    /// Sleeping throws until each `keepAwake` has had its `letSleep`. The first throws if the pool sleeps.
+    void keepAwake() { sleeper_.addGuest(); }
+    void letSleep() noexcept { sleeper_.removeGuest(); }
+
+    /// The pages that some of its own blocks lie in, in order of address. They hold while it is kept awake.
+    [[nodiscard]] std::vector<Detail::Mapping> mappingsOf(std::span<const Detail::Span> blocks);
+
+    /// The pool of its family that has a live block there, and the block's size. Throws `std::invalid_argument` if none
+    /// has.
+    [[nodiscard]] std::pair<std::shared_ptr<Pool>, std::size_t> findBlock(const void* pointer);
 
     /// The most that the pool may hold. It does not shrink the pool: `trim` does.
-    void setLimit(std::optional<std::size_t> bytes) noexcept { growth_->setLimit(bytes.value_or(Detail::unbounded)); }
+    void setLimit(std::optional<std::size_t> bytes) noexcept { quota_.setLimit(bytes.value_or(Detail::unbounded)); }
     [[nodiscard]] std::optional<std::size_t> limit() const noexcept;
     void setOutOfMemoryHandler(OutOfMemoryHandler handler);
 
     [[nodiscard]] MemoryStatistics statistics();
-    [[nodiscard]] std::size_t heldBytes() const noexcept { return growth_->held(); }
-    [[nodiscard]] std::size_t heldBytes(std::uint64_t partition) { return partitions_.bytesOf(partition); }
+    [[nodiscard]] std::size_t heldBytes() const noexcept { return quota_.held(); }
+    [[nodiscard]] std::size_t heldBytes(std::uint64_t partition);
     void resetPeaks();
 
     /// Roughly how much host memory the pool's own records take.
@@ -140,12 +183,12 @@ public:
     void forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit);
 
     /// The addresses of all held memory, by the number of its partition. Each live block lies within one span.
-    [[nodiscard]] std::map<std::uint64_t, std::vector<Detail::Span>> survey() { return partitions_.survey(); }
+    [[nodiscard]] std::map<std::uint64_t, std::vector<Detail::Span>> survey();
 
     /// The spans of pages that a live block stands for: itself, unless it is stitched. Empty for any other address.
     [[nodiscard]] std::vector<Detail::Span> piecesOf(const void* pointer);
 
-    void watchPages(Detail::PageWatcher watcher) { growth_->watchPages(std::move(watcher)); }
+    void watchPages(const Detail::PageWatcher& watcher);
 
     /// Throws `std::logic_error` if the pool's records contradict each other. No other call may be under way.
     void validate();
@@ -153,13 +196,23 @@ public:
     /// Has every pool that the recording covers tell the recorder of its calls, and first of its live blocks.
     static void joinRecording();
 
-    [[nodiscard]] const std::string& name() const noexcept { return context_.name; }
+    [[nodiscard]] const std::string& name() const noexcept { return context_.name.text; }
+    [[nodiscard]] const std::string& regionName() const noexcept { return context_.name.region; }
     [[nodiscard]] Timeline& everything() const noexcept { return *context_.everything; }
     [[nodiscard]] PageSource& source() const noexcept { return *source_; }
 
 private:
     friend class Detail::ForkGuard;
     using Lane = Detail::Lane;
+
+    /// Why calls must take the slow path.
+    enum Diversion : std::uint8_t { recorded = 1, sleeping = 2, forGood = 4 };
+
+    /// Calls `attempt` on this pool and then on its regions, until it returns true.
+    template <class Attempt> bool findMember(Attempt attempt) {
+        return attempt(*this) ||
+               std::ranges::any_of(regions_.all(), [&attempt](const auto& region) { return attempt(*region); });
+    }
 
     [[nodiscard, gnu::always_inline]] Lane* cachedLane(Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes().find(this, slot_);
@@ -173,9 +226,17 @@ private:
     [[nodiscard, gnu::cold]] Lane* laneElsewhere(Timeline& timeline) const noexcept;
     Lane& enter(Timeline& timeline);
     template <class Attempt> void* allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt);
-    template <class Attempt> void untilHandlerGivesUp(std::size_t bytes, const Attempt& attempt);
+    template <class Attempt> void untilThereIsRoom(std::size_t bytes, const Attempt& attempt);
+    bool makeRoom(std::size_t bytes, bool& relativesTrimmed);
+    bool trimRelatives(std::size_t bytes);
+    void dropClosedRegions();
+    void addCounts(MemoryStatistics& sum) const noexcept;
+    template <class Action> auto withSleepers(const Action& action);
+    void checkAwake() const;
+    void divert(Diversion reason, bool on) noexcept;
     void noteAllocation(Lane& lane, void* pointer, std::size_t bytes, const Timeline& timeline);
     void free(Lane::Free call) noexcept;
+    void record(Detail::PoolEvent event) const noexcept;
     void followRecording() noexcept;
     void beforeFork() noexcept;
     void afterFork(bool inChild) noexcept;
@@ -187,18 +248,24 @@ private:
     std::size_t alignment_;
     std::size_t capacity_;
     std::size_t tinyBytes_ = 0;
-    std::atomic<bool> diverted_{false};
+    std::atomic<unsigned> diverted_{0};
     bool lost_ = false; ///< In a forked child that cannot use the source. It only ever reads the figures.
 
+    std::atomic<bool> closed_{false};
+    Pool* parent_;
     std::unique_ptr<PageSource> source_;
-    std::unique_ptr<Detail::Growth> growth_;
+    Detail::Quota quota_;
     Detail::LaneContext context_;
+    std::unique_ptr<Detail::Growth> growth_ = Detail::Growth::forSource(*source_, quota_, context_.name.text);
     Detail::Partitions partitions_{context_};
     Detail::Reclaimer reclaimer_{context_, partitions_, *growth_, *source_};
     Detail::Supplier supplier_{context_, partitions_, *growth_, reclaimer_, source_->shape().granularity};
+    Detail::Sleeper sleeper_{context_,   partitions_, *growth_,
+                             reclaimer_, *source_,    [this](bool on) { divert(sleeping, on); }};
     std::atomic<std::uint64_t> invalidFrees_{0};
     Detail::Mutex handlerMutex_;
     std::shared_ptr<const OutOfMemoryHandler> handler_ MILA_GUARDED_BY(handlerMutex_);
+    Detail::Regions regions_;
 
     Detail::ForkGuard forkGuard_{*this};
 };

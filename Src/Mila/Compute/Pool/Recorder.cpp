@@ -19,6 +19,10 @@ const std::string*& currentBudget() noexcept {
     return name;
 }
 
+std::string quote(const std::string& name) {
+    return nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 void complain(const std::exception& error) noexcept {
     std::fprintf(stderr, "MilaCompute: not recording: %s\n", error.what());
 }
@@ -44,16 +48,16 @@ Recorder::Recorder()
     recording_ = !pendingPath_.empty();
 }
 
-bool Recorder::covers(const std::string& pool) noexcept {
+bool Recorder::covers(const PoolName& pool) noexcept {
     if (!recording_) {
         return false;
     }
     const std::scoped_lock lock(mutex_);
-    return pool.find(memory_) != std::string::npos;
+    return pool.memory.find(memory_) != std::string::npos;
 }
 
 Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) {
-    file.append("mila-trace 2\n");
+    file.append("mila-trace 3\n");
 }
 
 void Recorder::start(const std::string& path, std::string memory) {
@@ -131,10 +135,21 @@ void Recorder::Session::write(std::string_view text) {
 std::size_t Recorder::Session::numberOf(char kind, Names& names, const std::string& name) {
     const auto [entry, fresh] = names.try_emplace(name, names.size() + 1);
     if (fresh) {
-        const auto quoted = nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-        unwritten += fmt::format("{} {} {}\n", kind, entry->second, quoted);
+        unwritten += fmt::format("{} {} {}\n", kind, entry->second, quote(name));
     }
     return entry->second;
+}
+
+std::string Recorder::Session::regionField(const PoolName& pool) {
+    if (pool.region.empty()) {
+        return {};
+    }
+    if (!regions.contains(pool.number)) {
+        const std::size_t memory = numberOf('m', pools, pool.memory);
+        unwritten += fmt::format("r {} {} {} {}\n", regions[pool.number] = ++regionsNamed, memory,
+                                 pool.inSegments ? "segments" : "pages", quote(pool.region));
+    }
+    return fmt::format(" {}", regions[pool.number]);
 }
 
 // A new timeline may lie where one that is gone did.
@@ -165,21 +180,23 @@ std::size_t Recorder::Session::numberOf(const Timeline& timeline) {
     return numbers[&timeline] = number;
 }
 
-void Recorder::allocated(const std::string& pool, const void* pointer, std::size_t bytes,
+void Recorder::allocated(const PoolName& pool, const void* pointer, std::size_t bytes,
                          const Timeline& timeline) noexcept {
     record([&](Session& session) {
         if (session.live.contains({&pool, pointer})) { // It was made as the recording began.
             return;
         }
-        const std::size_t memory = session.numberOf('m', session.pools, pool);
+        const std::size_t memory = session.numberOf('m', session.pools, pool.memory);
+        const std::string region = session.regionField(pool);
         const std::size_t budget =
             currentBudget() != nullptr ? session.numberOf('b', session.budgets, *currentBudget()) : 0;
-        session.unwritten += fmt::format("a {} {} {} {}\n", bytes, session.numberOf(timeline), memory, budget);
+        session.unwritten +=
+            fmt::format("a {} {} {} {}{}\n", bytes, session.numberOf(timeline), memory, budget, region);
         session.live[{&pool, pointer}] = session.allocations++;
     });
 }
 
-void Recorder::freed(const std::string& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept {
+void Recorder::freed(const PoolName& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept {
     record([&](Session& session) {
         if (const auto block = session.live.extract({&pool, pointer})) {
             session.unwritten +=
@@ -188,7 +205,7 @@ void Recorder::freed(const std::string& pool, const void* pointer, const Timelin
     });
 }
 
-void Recorder::used(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept {
+void Recorder::used(const PoolName& pool, const void* pointer, const Timeline& timeline) noexcept {
     record([&](Session& session) {
         if (const auto block = session.live.find({&pool, pointer}); block != session.live.end()) {
             session.unwritten += fmt::format("u {} {}\n", block->second, session.numberOf(timeline));
@@ -196,9 +213,14 @@ void Recorder::used(const std::string& pool, const void* pointer, const Timeline
     });
 }
 
-void Recorder::trimmed(const std::string& pool) noexcept {
+void Recorder::happened(const PoolName& pool, PoolEvent event) noexcept {
     record([&](Session& session) {
-        session.unwritten += fmt::format("t {}\n", session.numberOf('m', session.pools, pool));
+        const std::size_t memory = session.numberOf('m', session.pools, pool.memory);
+        const std::string region = session.regionField(pool);
+        session.unwritten += fmt::format("{} {}{}\n", static_cast<char>(event), memory, region);
+        if (event == PoolEvent::closed) {
+            session.regions.erase(pool.number);
+        }
     });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Pool/PoolName.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
 #include <map>
@@ -10,6 +11,9 @@
 #include <vector>
 
 namespace Mila::Dnn::Compute::Detail {
+
+/// Each is its letter in a trace.
+enum class PoolEvent : char { trimmed = 't', slept = 'z', woke = 'k', closed = 'd' };
 
 /// Writes the trace. The pools that it covers divert their calls to the slow paths, which tell it.
 class Recorder {
@@ -22,10 +26,10 @@ public:
     void start(const std::string& path, std::string memory);
     void stop() noexcept;
 
-    void allocated(const std::string& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept;
-    void freed(const std::string& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept;
-    void used(const std::string& pool, const void* pointer, const Timeline& timeline) noexcept;
-    void trimmed(const std::string& pool) noexcept;
+    void allocated(const PoolName& pool, const void* pointer, std::size_t bytes, const Timeline& timeline) noexcept;
+    void freed(const PoolName& pool, const void* pointer, const Timeline& timeline, bool afterOwn) noexcept;
+    void used(const PoolName& pool, const void* pointer, const Timeline& timeline) noexcept;
+    void happened(const PoolName& pool, PoolEvent event) noexcept;
     void stepEnded() noexcept;
 
     void cut(const Timeline& timeline, Timeline::Ticket ticket) noexcept;
@@ -36,7 +40,7 @@ public:
     void closed(const Timeline& timeline) noexcept;
 
     [[nodiscard]] bool recording() const noexcept { return recording_.load(std::memory_order_relaxed); }
-    [[nodiscard]] bool covers(const std::string& pool) noexcept;
+    [[nodiscard]] bool covers(const PoolName& pool) noexcept;
 
 private:
     using Names = std::map<std::string, std::size_t>;
@@ -45,6 +49,7 @@ private:
         explicit Session(const std::string& path);
         void write(std::string_view text);
         std::size_t numberOf(char kind, Names& names, const std::string& name);
+        std::string regionField(const PoolName& pool); ///< The end of a line; empty unless it is a region.
         std::size_t numberOf(const Timeline& timeline);
         [[nodiscard]] std::optional<std::size_t> knownNumberOf(const Timeline& timeline) const;
 
@@ -52,11 +57,12 @@ private:
         bool intact = true; ///< No write has failed. After one, more events would leave a gap.
         std::string unwritten;
         std::size_t allocations = 0;
-        std::map<std::pair<const void*, const void*>, std::size_t>
-            live; ///< By pool and address: two dry runs have the same.
+        std::map<std::pair<const void*, const void*>, std::size_t> live; ///< By pool and address.
         std::vector<std::weak_ptr<const Timeline>> streams; ///< By number.
         std::unordered_map<const Timeline*, std::size_t> numbers;
         Names pools;
+        std::map<std::uint64_t, std::size_t> regions;
+        std::size_t regionsNamed = 0;
         Names budgets;
     };
 

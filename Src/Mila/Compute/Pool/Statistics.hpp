@@ -19,6 +19,7 @@ struct MemoryStatistics {
     std::uint64_t invalidFrees = 0; ///< Frees that were reported and ignored.
     std::size_t mappings = 0; ///< Pages, and their second mappings in stitches.
     std::uint64_t timesAtLimit = 0; ///< Allocations for which the pool could not simply grow.
+    std::size_t savedBytes = 0; ///< Host memory that holds what was live at a sleep.
 
     /// Peak held over peak live, minus one.
     [[nodiscard]] double waste() const noexcept {

@@ -216,7 +216,7 @@ bool Supplier::extend(Lane& lane, Block* block, std::size_t bytes) {
 
 /// Whether it would not fit even if all freed memory were returned.
 bool Supplier::cannotFit(std::size_t bytes) {
-    return context_->usage.statistics().liveBytes + bytes > growth_->ceiling();
+    return context_->usage.statistics(false).liveBytes + bytes > growth_->ceiling();
 }
 
 bool Supplier::bloated(const Lane& asker, std::size_t size, std::size_t share) {

@@ -177,6 +177,15 @@ inline constexpr std::size_t stitchesBeforeWaiting = 32;
 /// A stitch of busy memory is first tried when that makes up this share of the block, and then at each doubling.
 inline constexpr std::size_t busyShareOfFirstStitch = 4;
 
+// Sleep
+
+/// Pages that are full are joined while they sleep, up to this share of the pool. The link carries a 2 MiB page in
+/// less time than the driver takes to make it.
+inline constexpr std::size_t joinedPageShareOfPool = 32;
+
+/// A hole under this size crosses the link with its neighbours: starting a transfer takes as long.
+inline constexpr std::size_t leastSkippedBytes = 256 << 10;
+
 // Waits of the host
 
 /// Frees that wait for all work: a call without a stream waits for it once they pass this share of the live peak, or

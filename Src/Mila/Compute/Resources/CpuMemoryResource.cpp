@@ -10,7 +10,11 @@ using namespace Detail;
 
 class SystemPages final : public PageSource {
 public:
-    SystemPages() : PageSource({Layout::range, System::hugePageBytes, System::totalMemory()}) {}
+    SystemPages()
+        : PageSource({.layout = Layout::range,
+                      .granularity = System::hugePageBytes,
+                      .capacity = System::totalMemory(),
+                      .sleep = Sleep::withContents}) {}
 
     Address reserve(std::size_t bytes) override {
         countCalls();
@@ -77,5 +81,12 @@ struct CpuPool {
 } // namespace
 
 CpuMemoryResource::CpuMemoryResource() : HostResource(processWide<CpuPool>().pool) {}
+
+std::shared_ptr<Pool> CpuMemoryResource::openRegion(std::string name, Backing backing) const {
+    if (backing != Backing::pages) {
+        throw std::invalid_argument("a region of CPU memory cannot be made of cudaMalloc segments");
+    }
+    return pool().openRegion(std::move(name), std::make_unique<SystemPages>());
+}
 
 } // namespace Mila::Dnn::Compute

@@ -8,6 +8,11 @@ namespace Mila::Dnn::Compute {
 class CpuMemoryResource final : public HostResource {
 public:
     CpuMemoryResource();
+
+private:
+    friend class Region<CpuMemoryResource>;
+
+    [[nodiscard]] std::shared_ptr<Pool> openRegion(std::string name, Backing backing) const;
 };
 
 template <> struct MemoryResourceTraits<CpuMemoryResource> : DefaultMemoryResourceTraits {

@@ -1,6 +1,7 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
+#include <Mila/Compute/Resources/CudaStaging.hpp>
 
 namespace Mila::Dnn::Compute {
 namespace {
@@ -14,7 +15,8 @@ public:
         : CudaSource({.layout = Layout::stitchedRange,
                       .granularity = granularity(props),
                       .capacity = props.totalGlobalMem,
-                      .lostInFork = true}),
+                      .lostInFork = true,
+                      .sleep = Sleep::withContents}),
           kind_(shareable(props)), readers_{readWrite(props.ordinal)} {}
 
     Address reserve(std::size_t bytes) override {
@@ -61,6 +63,8 @@ public:
     void unreserve(Address address, std::size_t bytes) noexcept override {
         releaseAlways([=] { return driver().MemAddressFree(address, bytes); });
     }
+
+    void transfer(const Transfer& transfer) override { stage(transfer, context()->device); }
 
     void allowPeer(int peer) override {
         const std::scoped_lock lock(mutex_);
@@ -150,5 +154,14 @@ CudaPool::Recipe deviceRecipe(const CudaDeviceProps& props) {
 
 CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device)
     : CudaResource(CudaPool::of(CudaPool::Kind::device, device, deviceRecipe)) {}
+
+// Pages even in the checking mode, so that a program which sleeps or shares can be checked.
+std::shared_ptr<CudaPool> CudaDeviceMemoryResource::openRegion(std::string name, Backing backing) const {
+    const CudaDeviceProps& props = CudaDeviceProps::of(device());
+    if (backing == Backing::pages && props.supportsVirtualMemory()) {
+        return cuda().openRegion(std::move(name), std::make_unique<VirtualPages>(props));
+    }
+    return cuda().openRegion(std::move(name), std::make_unique<DeviceSegments>(props));
+}
 
 } // namespace Mila::Dnn::Compute

@@ -9,6 +9,11 @@ class CudaDeviceMemoryResource final : public CudaResource {
 public:
     /// Throws `CudaError` if there is no such device.
     explicit CudaDeviceMemoryResource(int device = currentDevice());
+
+private:
+    friend class Region<CudaDeviceMemoryResource>;
+
+    [[nodiscard]] std::shared_ptr<Detail::CudaPool> openRegion(std::string name, Backing backing) const;
 };
 
 template <> struct MemoryResourceTraits<CudaDeviceMemoryResource> : Detail::CudaResidentTraits {};

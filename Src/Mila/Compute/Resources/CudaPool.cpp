@@ -108,25 +108,50 @@ CudaPool& CudaPool::of(Kind kind, int device, Recipe (*recipe)(const CudaDeviceP
     if (known == nullptr) [[unlikely]] {
         Recipe made = recipe(CudaDeviceProps::of(device));
         if (const std::scoped_lock lock(pools.mutex); known == nullptr) {
-            known = &pools.all.emplace_back(device, std::move(made));
+            known = &pools.all.emplace_back(device,
+                                            Recipe{onDevice(std::move(made.settings), device), std::move(made.source)});
         }
     }
     return *known;
 }
 
-CudaPool::CudaPool(int device, Recipe recipe)
-    : device_(device), source_(recipe.source.get()), context_(&source_->binding()),
-      pool_(onDevice(std::move(recipe.settings), device), std::move(recipe.source)) {
-    listLeaksAtExit(pool_);
-    Context::onReset([this] { forgetDeadMemory(); });
+CudaPool::CudaPool(int device, Recipe recipe, CudaPool* parent)
+    : device_(device), head_(parent != nullptr ? parent : this), source_(recipe.source.get()),
+      context_(&source_->binding()), pool_(std::move(recipe.settings), std::move(recipe.source)) {
+    if (parent == nullptr) {
+        listLeaksAtExit(pool_);
+        Context::onReset([this] { forgetDeadMemory(); });
+    }
+}
+
+std::shared_ptr<CudaPool> CudaPool::openRegion(std::string name, std::unique_ptr<CudaSource> source) {
+    source->bindAs(*source_);
+    auto region =
+        std::make_shared<CudaPool>(device_, Recipe{pool_.forRegion(std::move(name)), std::move(source)}, this);
+    const std::scoped_lock lock(peersMutex_);
+    for (const auto [peer, toSegments] : peers_) {
+        if (region->pool_.canExtend() || (toSegments && (enter(), true))) {
+            region->source_->allowPeer(peer);
+        }
+    }
+    pool_.addRegion({region, &region->pool_});
+    return region;
+}
+
+void CudaPool::close() noexcept {
+    try {
+        forgetDeadMemory();
+    } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): the next call tries again.
+    }
+    pool_.close();
 }
 
 const Context& CudaPool::enter() {
     const Context& context = Context::primary(device_);
     if (source_->context() != &context) [[unlikely]] {
         forgetDeadMemory();
-        const std::scoped_lock lock(bindingMutex_);
-        source_->bind(&context);
+        const std::scoped_lock lock(head_->bindingMutex_);
+        head_->source_->bind(&context);
     }
     return context;
 }
@@ -136,9 +161,9 @@ void CudaPool::forgetDeadMemory() {
     if (const Context* context = source_->context(); forked() || context == nullptr || context->notReset()) {
         return;
     }
-    if (const std::scoped_lock lock(bindingMutex_); dead()) {
-        pool_.abandon();
-        source_->bind(nullptr);
+    if (const std::scoped_lock lock(head_->bindingMutex_); dead()) {
+        head_->pool_.abandon();
+        head_->source_->bind(nullptr);
     }
 }
 
@@ -231,7 +256,7 @@ void CudaPool::deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept 
 
 void CudaPool::clearBacklog() noexcept {
     try {
-        pool_.clearBacklog();
+        pool_.forEachMember([](Pool& member) { member.clearBacklog(); });
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the next allocation meets it, and can say so.
     }
 }
@@ -280,16 +305,26 @@ void CudaPool::allowPeer(int peer) {
     }
     if (peer != device_) {
         enter();
-        source_->allowPeer(peer);
+        head_->admit(peer, true);
     }
+}
+
+void CudaPool::admit(int peer, bool toSegments) {
+    const std::scoped_lock lock(peersMutex_);
+    peers_[peer] |= toSegments;
+    pool_.forEachMember([&](const Pool& member) {
+        if (toSegments || member.canExtend()) {
+            static_cast<CudaSource&>(member.source()).allowPeer(peer);
+        }
+    });
 }
 
 void CudaPool::allowPeersAsCudaMallocWould() {
     constexpr int mostPeers = 8; // Of a device, without a switch between them.
     forgetDeadMemory();
-    for (int peer = 0, allowed = 0; pool_.canExtend() && peer < driver().deviceCount && allowed < mostPeers; ++peer) {
+    for (int peer = 0, allowed = 0; peer < driver().deviceCount && allowed < mostPeers; ++peer) {
         if (peer != device_ && canAccessPeer(peer, device_)) {
-            source_->allowPeer(peer);
+            head_->admit(peer, false);
             ++allowed;
         }
     }

@@ -26,7 +26,13 @@ public:
     /// The process's one pool of this kind on the device. It makes no context before it allocates.
     static CudaPool& of(Kind kind, int device, Recipe (*recipe)(const CudaDeviceProps&));
 
-    CudaPool(int device, Recipe recipe);
+    /// `parent` is null, unless it is a region.
+    CudaPool(int device, Recipe recipe, CudaPool* parent = nullptr);
+
+    [[nodiscard]] std::shared_ptr<CudaPool> openRegion(std::string name, std::unique_ptr<CudaSource> source);
+
+    /// As `Pool::close`.
+    void close() noexcept;
 
     void* allocate(std::size_t bytes, std::size_t alignment, const StreamRef& stream);
     void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream);
@@ -63,6 +69,8 @@ public:
     void recordUse(const void* pointer, const StreamRef& stream, bool order);
 
     void trim();
+
+    /// This and the next call cover a pool and all its regions, whichever of them is called.
     void allowPeer(int peer);
 
     /// For code that turns peer access on with CUDA's own call, which does not reach virtual memory.
@@ -83,13 +91,17 @@ private:
     const Context& enter();
     template <class Take> void* allocateBy(const StreamRef& stream, const Take& take);
     void clearBacklog() noexcept;
+    void admit(int peer, bool toSegments);
     [[nodiscard]] StreamTimeline* recentRaw(const StreamRef& stream) const noexcept;
 
     int device_;
+    CudaPool* head_; ///< Itself, or for a region its parent.
     CudaSource* source_;
     const std::atomic<const Context*>* context_; ///< The source's.
     Pool pool_;
     std::mutex bindingMutex_;
+    std::mutex peersMutex_;
+    std::map<int, bool> peers_; ///< For regions to come: each peer, and whether it may reach segments.
 };
 
 } // namespace Detail

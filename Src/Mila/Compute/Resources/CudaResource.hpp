@@ -104,7 +104,10 @@ public:
 protected:
     explicit CudaResource(Detail::CudaPool& cuda) noexcept : PooledResource(cuda.pool()), cuda_(&cuda) {}
 
+    [[nodiscard]] Detail::CudaPool& cuda() const noexcept { return *cuda_; }
+
 private:
+    void prepareSleep() const final { catchUp(), Detail::synchronize({}, device()); }
     void catchUp() const final { cuda_->forgetDeadMemory(); }
     void* do_allocate(std::size_t bytes, std::size_t alignment) final { return allocate(bytes, alignment); }
     void do_deallocate(void* pointer, std::size_t bytes, std::size_t /*alignment*/) final {

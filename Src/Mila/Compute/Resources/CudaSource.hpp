@@ -14,9 +14,12 @@ public:
     using PageSource::PageSource;
 
     /// Null while the source has no memory.
-    [[nodiscard]] const Context* context() const noexcept { return context_.load(std::memory_order_acquire); }
-    [[nodiscard]] const std::atomic<const Context*>& binding() const noexcept { return context_; }
+    [[nodiscard]] const Context* context() const noexcept { return binding_->load(std::memory_order_acquire); }
+    [[nodiscard]] const std::atomic<const Context*>& binding() const noexcept { return *binding_; }
     void bind(const Context* context) noexcept { context_ = context; }
+
+    /// For a region's source, before it is used: its context is always that of its parent's.
+    void bindAs(const CudaSource& parent) noexcept { binding_ = parent.binding_; }
 
     /// Lets kernels on another device reach the memory, where they cannot already.
     virtual void allowPeer(int /*peer*/) {}
@@ -62,6 +65,7 @@ protected:
 
 private:
     std::atomic<const Context*> context_{nullptr};
+    const std::atomic<const Context*>* binding_ = &context_;
 };
 
 /// Page-locked host memory that every device can reach.

@@ -26,6 +26,13 @@ public:
     static void copyToHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
 
 private:
+    friend class Region<DryRunMemoryResource>;
+
+    [[nodiscard]] std::shared_ptr<Pool> openRegion(std::string name, Backing backing) const {
+        const auto& own = static_cast<const DryRunSource&>(pool().source());
+        return pool().openRegion(std::move(name), std::make_unique<DryRunSource>(own, backing == Backing::segments));
+    }
+
     explicit DryRunMemoryResource(std::shared_ptr<Pool> pool) noexcept : HostResource(*pool), owned_(std::move(pool)) {}
 
     std::shared_ptr<Pool> owned_;

@@ -34,7 +34,7 @@ public:
     void trim() const { pool().trim(); }
 
 protected:
-    using PooledResource::PooledResource;
+    explicit HostResource(Pool& pool) noexcept : PooledResource(pool) {}
 
 private:
     void* do_allocate(std::size_t bytes, std::size_t alignment) final { return allocate(bytes, alignment); }

@@ -25,6 +25,14 @@ template <class R> Pool::Settings poolSettings(std::string name) {
     return settings;
 }
 
+/// What a region's memory is made of.
+enum class Backing : std::uint8_t {
+    pages,
+    segments ///< Plain `cudaMalloc` memory, for consumers that take nothing else. It can neither sleep nor be exported.
+};
+
+template <class R> class Region;
+
 /// A cheap handle on a pool. Copies share it, and blocks outlive the handle that made them.
 class PooledResource : public std::pmr::memory_resource {
 public:
@@ -41,6 +49,21 @@ public:
     /// Replaces the handler; an empty one removes it.
     void setOutOfMemoryHandler(OutOfMemoryHandler handler) const { pool_->setOutOfMemoryHandler(std::move(handler)); }
 
+    /// Waits for all queued work, saves the live bytes to the host, and gives back every page. Addresses stay.
+    /// Until `wake`, allocating and copying throw `std::logic_error`. If it throws, all is as it was.
+    void sleep(Contents contents = Contents::save, const Progress& progress = {}) const {
+        prepareSleep();
+        pool_->sleep(contents, progress);
+    }
+
+    /// Undoes `sleep`, and has ended on return. If it throws, the memory still sleeps and no byte is lost.
+    void wake(HostCopy copy = HostCopy::release, const Progress& progress = {}) const {
+        catchUp();
+        pool_->wake(copy, progress);
+    }
+
+    [[nodiscard]] bool asleep() const { return catchUp(), pool_->asleep(); }
+
     /// Whether `allocateExtensible` works.
     [[nodiscard]] bool canExtend() const noexcept { return pool_->canExtend(); }
 
@@ -53,6 +76,9 @@ protected:
 private:
     /// Brings the pool up to date with what has happened to its source.
     virtual void catchUp() const {}
+
+    /// Throws where this thread must not wait for all work.
+    virtual void prepareSleep() const {}
 
     [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept final {
         const auto* pooled = dynamic_cast<const PooledResource*>(&other);

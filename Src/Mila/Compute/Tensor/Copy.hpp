@@ -79,6 +79,12 @@ template <class View> void checkWritable(const View& view) {
     static_assert(!std::is_const_v<std::remove_pointer_t<decltype(view.data())>>, "The destination is const");
 }
 
+/// Call it before work on the stream touches the view.
+template <class View> void prepareUse(const View& view, const StreamRef& stream) {
+    SleepingMemory::refuse(view.data());
+    view.owner().use(stream);
+}
+
 struct Copy {
     template <IsTensor From, IsTensor To>
     void operator()(const From& from, To&& to, const StreamRef& stream = {}) const {
@@ -97,8 +103,8 @@ struct Copy {
             return;
         }
         const auto plan = CopyPlan::between(source, target);
-        source.owner().use(stream);
-        target.owner().use(stream);
+        prepareUse(source, stream);
+        prepareUse(target, stream);
         std::byte* const in = startOf(source);
         std::byte* const out = startOf(target);
         if (std::less()(in, out + target.spannedBytes()) && std::less()(out, in + source.spannedBytes())) [[unlikely]] {
@@ -124,7 +130,7 @@ struct Fill {
             value.bits = static_cast<std::uint8_t>((value.bits & 0xFU) * 0x11U);
         }
         const auto plan = CopyPlan::between(target, target);
-        target.owner().use(stream);
+        prepareUse(target, stream);
         std::byte* const out = startOf(target);
         if constexpr (onCuda<R>) {
             fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);

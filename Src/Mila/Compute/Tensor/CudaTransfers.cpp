@@ -2,8 +2,8 @@
 #include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Resources/CudaStaging.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
-#include <Mila/Compute/Tensor/Staging.hpp>
 
 #include <cstring>
 
@@ -121,6 +121,14 @@ bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& 
     return true;
 }
 
+/// Stages a run of device memory. `copy(pinned, offset, bytes)` serves the host's side, on several threads.
+template <class Copy>
+void stageRun(bool toHost, const std::byte* start, std::size_t bytes, const Copy& copy, const Progress& progress = {}) {
+    const std::array run{Span{toAddress(start), bytes}};
+    const auto copyPart = [&](Span part, std::byte* pinned) { copy(pinned, part.address - run[0].address, part.size); };
+    stage({.toHost = toHost, .spans = run, .copy = copyPart, .progress = progress}, deviceOf(start));
+}
+
 /// Whether the driver is done with the host's memory when a copy's call returns. It is not if the device
 /// reaches that in place.
 bool stagedByDriver(Bytes host, Bytes other) {
@@ -205,11 +213,13 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         copyByDriver(queue, from, to, plan);
         stagedByDriver(host, known) ? queue.finish() : queue.wait();
     } else if (queue.wait(); to.place == Place::pageable) {
-        stageToHost(from.start, to.start, plan.runBytes);
+        stageRun(true, from.start, plan.runBytes, [to](const std::byte* ring, std::size_t offset, std::size_t bytes) {
+            System::copyPastCache(to.start + offset, ring, bytes);
+        });
     } else {
-        stageToDevice([from](std::byte* into, std::size_t offset,
-                             std::size_t bytes) { std::memcpy(into, from.start + offset, bytes); },
-                      to.start, plan.runBytes, {});
+        stageRun(false, to.start, plan.runBytes, [from](std::byte* ring, std::size_t offset, std::size_t bytes) {
+            std::memcpy(ring, from.start + offset, bytes);
+        });
     }
 }
 
@@ -230,8 +240,10 @@ void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std:
     if (to.place == Place::pinned) {
         loadOnHost(file, offset, {to.start, bytes}, progress);
     } else {
-        stageToDevice([&](std::byte* into, std::size_t at, std::size_t count) { file.read(into, count, offset + at); },
-                      to.start, bytes, progress);
+        const auto read = [&](std::byte* pinned, std::size_t at, std::size_t count) {
+            file.read(pinned, count, offset + at);
+        };
+        stageRun(false, to.start, bytes, read, progress);
     }
 }
 

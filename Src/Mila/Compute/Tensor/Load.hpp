@@ -24,7 +24,7 @@ void load(const std::filesystem::path& path, std::uint64_t offset, To&& to, cons
     const auto file = Detail::openRange(path.string(), offset, bytes);
     std::byte* const out = Detail::startOf(target);
     if (bytes != 0) {
-        target.owner().use(stream);
+        Detail::prepareUse(target, stream);
         if constexpr (Detail::onCuda<R>) {
             Detail::loadWithCuda(file, offset, {out, Detail::placeOf<R>()}, bytes, stream, progress);
         } else if constexpr (IsHostMemoryResource<R>) {

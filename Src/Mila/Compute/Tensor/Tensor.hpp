@@ -3,6 +3,7 @@
 
 #include <Mila/Compute/Resources/Budget.hpp>
 #include <Mila/Compute/Resources/DryRunMemoryResource.hpp>
+#include <Mila/Compute/Resources/Region.hpp>
 #include <Mila/Compute/Tensor/Copy.hpp>
 #include <Mila/Compute/Tensor/GrowingBuffer.hpp>
 #include <Mila/Compute/Tensor/Load.hpp>

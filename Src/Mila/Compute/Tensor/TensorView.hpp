@@ -32,7 +32,7 @@ struct Innermost<R> : Innermost<typename R::Upstream> {};
 
 } // namespace Detail
 
-/// The resource that `R`'s memory comes from in the end: `R`, unless that is a `Budget`.
+/// The resource that `R`'s memory comes from in the end: `R`, unless that is a `Budget` or a `Region`.
 template <class R> using MemoryOf = typename Detail::Innermost<R>::type;
 
 /// The block that a view lies in, so that the library's calls can mark it as used.

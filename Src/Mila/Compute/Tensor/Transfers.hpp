@@ -1,14 +1,12 @@
 #pragma once
 
 #include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Pool/Progress.hpp>
 #include <Mila/Compute/Tensor/CopyPlan.hpp>
 
 #include <functional>
 
 namespace Mila::Dnn::Compute {
-
-/// Called on the loading thread with the bytes done and in all. An exception from it ends the load.
-using Progress = std::function<void(std::size_t done, std::size_t total)>;
 
 /// The moves of bytes that `copy`, `fill` and `load` choose among.
 namespace Detail {

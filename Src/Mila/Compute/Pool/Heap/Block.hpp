@@ -10,14 +10,6 @@ class Timeline;
 
 namespace Mila::Dnn::Compute::Detail {
 
-struct Span {
-    Address address = 0;
-    std::size_t size = 0;
-
-    [[nodiscard]] Address end() const noexcept { return address + size; }
-    [[nodiscard]] bool contains(Span other) const noexcept { return address <= other.address && other.end() <= end(); }
-};
-
 /// A reservation of the source, as a heap knows it.
 struct Origin {
     std::uint64_t number = 0; ///< In the order in which they were made.

@@ -2,8 +2,7 @@
 
 #include <Mila/Compute/Pool/Lanes/DeferredFrees.hpp>
 #include <Mila/Compute/Pool/Lanes/Usage.hpp>
-
-#include <string>
+#include <Mila/Compute/Pool/PoolName.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -22,12 +21,12 @@ private:
 /// What all lanes of a pool share.
 struct LaneContext {
     const Pool* pool = nullptr;
-    std::string name;
+    PoolName name;
     std::shared_ptr<Timeline> everything;
     bool inOrder = true; ///< A freed block may serve later work on its timeline at once.
+    Usage usage;
     std::atomic<bool> recorded{false};
     Backlog backlog{everything.get()};
-    Usage usage{};
     HomeHints homes{};
 };
 

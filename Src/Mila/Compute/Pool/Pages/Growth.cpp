@@ -5,22 +5,31 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-std::unique_ptr<Growth> Growth::forSource(PageSource& source) {
+std::unique_ptr<Growth> Growth::forSource(PageSource& source, Quota& quota, const std::string& name) {
     switch (source.shape().layout) {
     case PageSource::Layout::exact:
-        return std::make_unique<ExactGrowth>(source);
+        return std::make_unique<ExactGrowth>(source, quota, name);
     case PageSource::Layout::segments:
-        return std::make_unique<SegmentGrowth>(source);
+        return std::make_unique<SegmentGrowth>(source, quota, name);
     default:
-        return std::make_unique<PageGrowth>(source);
+        return std::make_unique<PageGrowth>(source, quota, name);
     }
 }
 
-Growth::Growth(PageSource& source)
-    : source_(&source), pages_(source, [this](Span span) {
-          const Mutex::Guard guard(lostMutex_);
-          return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
-      }) {}
+Growth::Growth(PageSource& source, Quota& quota, const std::string& name)
+    : source_(&source), quota_(&quota),
+      pages_(source, quota,
+             [this](Span span) {
+                 const Mutex::Guard guard(lostMutex_);
+                 return lost_.lower_bound(span.address) != lost_.lower_bound(span.end());
+             }),
+      name_(&name) {}
+
+void Growth::checkOpen() const {
+    if (mode_ != Mode::open) {
+        throwAsleep(*name_);
+    }
+}
 
 Block* Growth::supply(Space& space, const Need& need) {
     const ScopeExit atEnd([&] {
@@ -30,6 +39,7 @@ Block* Growth::supply(Space& space, const Need& need) {
     });
     try {
         const Mutex::Guard guard(mutex_);
+        checkOpen();
         return makeRoom(space, need);
     } catch (const std::bad_alloc&) {
         return nullptr;
@@ -40,12 +50,14 @@ Block* Growth::supply(Space& space, const Need& need) {
 std::size_t Growth::ceiling() const {
     const std::size_t before = held();
     const auto free = stitches() ? source_->freeBytes() : std::nullopt;
-    return free ? std::min(limit(), std::max(before, held()) + *free) : limit();
+    const std::size_t room = std::min(quota_->room(), free.value_or(unbounded));
+    const std::size_t own = std::max(before, held());
+    return own + std::min(room, unbounded - own);
 }
 
 std::size_t Growth::checkedGrowth(std::size_t bytes) const {
     bytes = roundUp(bytes, source_->shape().granularity);
-    if (held() + bytes > limit() || (bytes >= Tuning::growthWorthAsking && held() + bytes > ceiling())) {
+    if (bytes > quota_->room() || (bytes >= Tuning::growthWorthAsking && held() + bytes > ceiling())) {
         throw std::bad_alloc();
     }
     return bytes;
@@ -97,8 +109,7 @@ bool Growth::movePages(Space& from, const SpanFilter& filter, Space& to, std::si
 void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) {
     const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
     const Mutex::Guard growing(mutex_);
-    unmapRetired();
-    if (space.bytes() == 0) {
+    if (mode_ == Mode::frozen || (unmapRetired(), space.bytes() == 0)) {
         return;
     }
     std::vector<Span> removed;
@@ -185,11 +196,14 @@ void Growth::releaseAll(Stitches& stitches) noexcept {
 void Growth::noteLost(std::set<Address> lost) noexcept {
     const Mutex::Guard guard(lostMutex_);
     lost_.merge(lost);
+    anyLost_ = !lost_.empty();
 }
 
 bool Growth::forgetLost(Address address) noexcept {
     const Mutex::Guard guard(lostMutex_);
-    return lost_.erase(address) != 0;
+    const bool found = lost_.erase(address) != 0;
+    anyLost_ = !lost_.empty();
+    return found;
 }
 
 std::size_t Growth::validate() {

@@ -7,7 +7,7 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// Owns a pool's pages and its limit, and makes every call to the source. There is a subclass for each way in which a
+/// Owns a pool's pages, and makes every call to the source. There is a subclass for each way in which a
 /// source gives memory. Its mutex is held over the source's calls, so no free takes it.
 class Growth {
 public:
@@ -28,7 +28,15 @@ public:
         }
     };
 
-    static std::unique_ptr<Growth> forSource(PageSource& source);
+    /// What may happen to the pages.
+    enum class Mode : std::uint8_t {
+        open,
+        closed, ///< The pool sleeps, or is about to. Pages may go; a call that would add one throws.
+        frozen ///< Their bytes are on the way to or from the host. None comes or goes.
+    };
+
+    /// `name` is the pool's, and outlives it.
+    static std::unique_ptr<Growth> forSource(PageSource& source, Quota& quota, const std::string& name);
 
     Growth(const Growth&) = delete;
     Growth& operator=(const Growth&) = delete;
@@ -74,23 +82,32 @@ public:
     /// Whether a lost block was there. It is true once.
     bool forgetLost(Address address) noexcept;
 
+    /// Whether some lost block has yet to be freed. Any thread may ask.
+    [[nodiscard]] bool hasLost() const noexcept { return anyLost_; }
+
     /// Waits for ranges that other threads are returning.
     void awaitReleases() const;
 
-    void watchPages(PageWatcher watcher) {
+    /// Calls `action(page table)` under the mutex, and returns its result.
+    template <class Action> decltype(auto) withPages(Action action) {
         const Mutex::Guard guard(mutex_);
-        pages_.watch(std::move(watcher));
+        return action(pages_);
     }
+
+    void setMode(Mode mode) noexcept {
+        const Mutex::Guard guard(mutex_);
+        mode_ = mode;
+    }
+
+    /// Rounds a growth up, and throws `std::bad_alloc` if there is no room for it.
+    [[nodiscard]] std::size_t checkedGrowth(std::size_t bytes) const;
 
     /// The most that the pool could come to hold, by its limit and its source. It asks the source.
     [[nodiscard]] std::size_t ceiling() const;
 
-    void setLimit(std::size_t bytes) noexcept { limit_ = bytes; }
-    [[nodiscard]] std::size_t limit() const noexcept { return limit_; }
+    /// Without its regions.
     [[nodiscard]] std::size_t held() const noexcept MILA_UNCHECKED_LOCKS { return pages_.held(); }
-    [[nodiscard]] std::size_t peakHeld() const noexcept MILA_UNCHECKED_LOCKS { return pages_.peakHeld(); }
     [[nodiscard]] std::size_t mappings() const noexcept MILA_UNCHECKED_LOCKS { return pages_.mappings(); }
-    void resetPeak() noexcept MILA_UNCHECKED_LOCKS { pages_.resetPeak(); }
 
     /// Returns the bytes in pages.
     std::size_t validate();
@@ -101,13 +118,12 @@ public:
     void forgetOtherThreads() noexcept { rangesInFlight_ = 0; }
 
 protected:
-    explicit Growth(PageSource& source);
+    Growth(PageSource& source, Quota& quota, const std::string& name);
 
     /// As `supply`, but it throws `std::bad_alloc`.
     virtual Block* makeRoom(Space& space, const Need& need) MILA_REQUIRES(mutex_) = 0;
 
-    /// Rounds a growth up, and throws `std::bad_alloc` if there is no room for it.
-    [[nodiscard]] std::size_t checkedGrowth(std::size_t bytes) const;
+    void checkOpen() const MILA_REQUIRES(mutex_);
 
     /// Adds new memory to the space as one used block. If that throws, the memory is released.
     Block* addInUse(Space& space, Extent extent) MILA_REQUIRES(mutex_);
@@ -116,13 +132,16 @@ protected:
     void unreserveEmptyRanges() noexcept;
 
     PageSource* source_;
+    Quota* quota_;
     Mutex mutex_;
     PageTable pages_ MILA_GUARDED_BY(mutex_);
     Stitches retired_ MILA_GUARDED_BY(mutex_);
 
 private:
-    std::atomic<std::size_t> limit_{unbounded};
+    const std::string* name_;
+    Mode mode_ MILA_GUARDED_BY(mutex_) = Mode::open;
     std::atomic<std::size_t> rangesInFlight_{0};
+    std::atomic<bool> anyLost_{false};
     Mutex lostMutex_;
     std::set<Address> lost_ MILA_GUARDED_BY(lostMutex_);
 };

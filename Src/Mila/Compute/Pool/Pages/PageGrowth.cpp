@@ -76,7 +76,7 @@ Block* PageGrowth::makeRoom(Space& space, const Need& need) {
                               !stitching     ? unbounded
                               : need.tight() ? 0
                                              : held() / Tuning::negligibleShare);
-        if (plan.missing > limit() - std::min(limit(), held())) {
+        if (plan.missing > quota_->room()) {
             return nullptr;
         }
         reservation.hold(plan.used, runs);
@@ -141,6 +141,7 @@ Block* PageGrowth::supplyExtensible(Space& space, std::size_t bytes, std::size_t
     const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
     try {
         const Mutex::Guard guard(mutex_);
+        checkOpen();
         const std::size_t first = checkedGrowth(std::max<std::size_t>(bytes, 1));
         const auto range = pages_.reserve(std::max(first, roundUp(capacity, source_->shape().granularity)));
         std::weak_ptr<Range> target = range;
@@ -153,6 +154,7 @@ Block* PageGrowth::supplyExtensible(Space& space, std::size_t bytes, std::size_t
 bool PageGrowth::extend(Space& space, Block* block, std::size_t bytes) {
     try {
         const Mutex::Guard growing(mutex_);
+        checkOpen();
         const std::size_t more = roundUp(bytes, source_->shape().granularity) - block->size;
         const auto range = pages_.rangeOf(block->address);
         if (range->address != block->key || range->top != block->end() || range->end() - range->top < more) {

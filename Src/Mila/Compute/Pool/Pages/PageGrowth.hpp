@@ -9,8 +9,8 @@ namespace Mila::Dnn::Compute::Detail {
 /// page twice, holes are stitched first.
 class PageGrowth final : public Growth {
 public:
-    explicit PageGrowth(PageSource& source)
-        : Growth(source), stitches_(source.shape().layout == PageSource::Layout::stitchedRange) {}
+    PageGrowth(PageSource& source, Quota& quota, const std::string& name)
+        : Growth(source, quota, name), stitches_(source.shape().layout == PageSource::Layout::stitchedRange) {}
 
     [[nodiscard]] bool stitches() const noexcept override { return stitches_; }
     [[nodiscard]] bool canExtend() const noexcept override { return true; }

@@ -12,7 +12,7 @@ Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size
         range = target = reserveRoomy(std::max(bytes, blockBytes), target ? target->size : 0);
     }
     const Extent grown = addPages(target, bytes, pageBytes(bytes, coarse ? unknownSize : blockBytes));
-    hold(0);
+    quota_->notePeak();
     return grown;
 }
 
@@ -49,36 +49,64 @@ std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) con
 }
 
 void PageTable::addPage(const std::shared_ptr<Range>& range, std::size_t bytes) {
-    const PageSource::Handle handle = source_->create(bytes);
-    ScopeExit rollback([&] { source_->destroy(handle); });
-    const auto page = pages_.emplace(range->top, Page{{range->top, bytes}, handle, range}).first;
+    assert(!asleep_);
+    const auto page = pages_.emplace(range->top, Page{{range->top, bytes}, 0, range}).first;
     ScopeExit unlist([&] { pages_.erase(page); });
-    source_->map(range->top, bytes, handle);
+    giveMemory(page->second);
     unlist.cancel();
-    rollback.cancel();
     range->top += bytes;
     ++range->pages;
     mappings_.add(1);
-    held_ += range->isMemory ? 0 : bytes;
-    watcher_(page->second, true);
+}
+
+void PageTable::giveMemory(Page& page) {
+    const std::size_t bytes = page.range->isMemory ? 0 : page.size;
+    hold(bytes);
+    ScopeExit uncount([&] { letGo(bytes); });
+    page.handle = source_->create(page.size);
+    ScopeExit destroy([&] { source_->destroy(page.handle); });
+    source_->map(page.address, page.size, page.handle);
+    destroy.cancel();
+    uncount.cancel();
+    watcher_(page, true);
+}
+
+void PageTable::takeMemory(const Page& page) noexcept {
+    watcher_(page, false);
+    source_->unmap(page.address, page.size);
+    source_->destroy(page.handle);
+    letGo(page.range->isMemory ? 0 : page.size);
 }
 
 void PageTable::watch(PageWatcher watcher) {
     watcher_ = std::move(watcher);
     for (const auto& [address, page] : pages_) {
-        watcher_(page, true);
+        if (address < pagesAwakeBelow_) {
+            watcher_(page, true);
+        }
     }
 }
 
-void PageTable::hold(std::size_t bytes) noexcept { peakHeld_ = std::max(peakHeld(), held_ += bytes); }
+void PageTable::hold(std::size_t bytes) {
+    quota_->take(bytes);
+    held_ += bytes;
+}
+
+void PageTable::letGo(std::size_t bytes) noexcept {
+    held_ -= bytes;
+    quota_->give(bytes);
+}
 
 std::shared_ptr<Range> PageTable::reserve(std::size_t bytes, bool isMemory) {
     auto range = std::make_shared<Range>();
     for (;;) {
         emptyRanges_.reserve(std::bit_ceil(ranges_ + 1));
-        const Span span{source_->reserve(bytes), bytes};
-        ++ranges_;
         hold(isMemory ? bytes : 0);
+        ScopeExit uncount([&] { letGo(isMemory ? bytes : 0); });
+        const Span span{source_->reserve(bytes), bytes};
+        uncount.cancel();
+        ++ranges_;
+        quota_->notePeak();
         *range = {span, {++rangesMade_}, span.address, 0, isMemory};
         if (!forbidden_(span)) {
             return range;
@@ -122,17 +150,19 @@ void PageTable::release(Span span) noexcept {
             break;
         }
         assert(page.aliases == 0);
-        watcher_(page, false);
-        source_->unmap(page.address, page.size);
-        source_->destroy(page.handle);
+        if (page.address < pagesAwakeBelow_) {
+            takeMemory(page);
+        } else {
+            sleepingBytes_ -= page.size;
+        }
         if (page.range->top == page.end()) {
             page.range->top = page.address;
         }
         if (--page.range->pages == 0) {
+            sleepingMemory_->remove(page.range->address);
             emptyRanges_.push_back(*page.range);
         }
         mappings_.subtract(1);
-        held_ -= page.range->isMemory ? 0 : page.size;
         pages_.erase(std::prev(next));
     }
 }
@@ -140,7 +170,7 @@ void PageTable::release(Span span) noexcept {
 void PageTable::unreserve(const Range& range) noexcept {
     source_->unreserve(range.address, range.size);
     --ranges_;
-    held_ -= range.isMemory ? range.size : 0;
+    letGo(range.isMemory ? range.size : 0);
 }
 
 std::vector<Span> PageTable::wholePages(Span span, bool unstitched) const {
@@ -170,7 +200,7 @@ std::optional<Span> PageTable::betweenBoundaries(Span span) const {
 Stitches PageTable::stitch(std::span<const Span> pieces) {
     Stitches list(1);
     Stitch* made = &list.front();
-    std::vector<Page*> pages;
+    std::vector<Page*>& pages = made->pages;
     for (const Span piece : pieces) {
         made->pieces.push_back({piece});
         made->view.size += piece.size;
@@ -180,21 +210,59 @@ Stitches PageTable::stitch(std::span<const Span> pieces) {
             made->mapping.size += at->second.size;
         }
     }
-    made->pages.reserve(pages.size());
     made->mapping.address = reserve(made->mapping.size)->address;
     --ranges_;
     made->view.address = made->mapping.address + (pieces.front().address - pages.front()->address);
-    ScopeExit rollback([&] { unstitch(*made); });
-    for (Address at = made->mapping.address; Page* page : pages) {
+    ScopeExit rollback([&] {
+        stitches_.erase(made->mapping.address);
+        source_->unreserve(made->mapping.address, made->mapping.size);
+    });
+    stitches_[made->mapping.address] = made;
+    mapStitch(*made);
+    rollback.cancel();
+    std::ranges::for_each(pages, [](Page* page) { ++page->aliases; });
+    mappings_.add(pages.size());
+    return list;
+}
+
+void PageTable::mapStitch(const Stitch& stitch) {
+    std::size_t mapped = 0;
+    ScopeExit rollback([&] { unmapStitch(stitch, mapped); });
+    for (Address at = stitch.mapping.address; const Page* page : stitch.pages) {
         source_->map(at, page->size, page->handle);
-        made->pages.push_back(page);
-        ++page->aliases;
-        mappings_.add(1);
+        ++mapped;
         at += page->size;
     }
-    source_->enable(made->mapping.address, made->mapping.size);
+    source_->enable(stitch.mapping.address, stitch.mapping.size);
     rollback.cancel();
-    return list;
+}
+
+void PageTable::unmapStitch(const Stitch& stitch, std::size_t pages) noexcept {
+    for (Address at = stitch.mapping.address; const Page* page : std::span(stitch.pages).first(pages)) {
+        source_->unmap(at, page->size);
+        at += page->size;
+    }
+}
+
+std::vector<Mapping> PageTable::mappingsOf(Span block) const {
+    std::vector<Mapping> found;
+    if (auto entry = stitches_.upper_bound(block.address);
+        entry != stitches_.begin() && (--entry)->second->mapping.contains(block)) {
+        for (Address at = entry->first; const Page* page : entry->second->pages) {
+            if (at < block.end() && block.address < at + page->size) {
+                found.push_back({{at, page->size}, page->handle});
+            }
+            at += page->size;
+        }
+        return found;
+    }
+    auto at = pages_.upper_bound(block.address);
+    for (at = at != pages_.begin() ? std::prev(at) : at; at != pages_.end() && at->first < block.end(); ++at) {
+        if (block.address < at->second.end()) {
+            found.push_back({at->second, at->second.handle});
+        }
+    }
+    return found;
 }
 
 std::size_t PageTable::validate() const {
@@ -211,17 +279,17 @@ std::size_t PageTable::validate() const {
     for (const Range& range : emptyRanges_) {
         emptySegments += range.isMemory ? range.size : 0;
     }
-    ensure(bytes + emptySegments == held() && mappings == mappings_.get(), "the pages and their mappings are counted");
+    ensure(bytes + emptySegments == held() + sleepingBytes_ && mappings == mappings_.get(),
+           "the pages and their mappings are counted");
     return bytes;
 }
 
 void PageTable::unstitch(const Stitch& stitch) noexcept {
-    for (Address at = stitch.mapping.address; Page* page : stitch.pages) {
-        source_->unmap(at, page->size);
-        --page->aliases;
-        mappings_.subtract(1);
-        at += page->size;
-    }
+    unmapStitch(stitch, stitch.mapping.address < stitchesAwakeBelow_ ? stitch.pages.size() : 0);
+    std::ranges::for_each(stitch.pages, [](Page* page) { --page->aliases; });
+    mappings_.subtract(stitch.pages.size());
+    stitches_.erase(stitch.mapping.address);
+    sleepingMemory_->remove(stitch.mapping.address);
     source_->unreserve(stitch.mapping.address, stitch.mapping.size);
 }
 

@@ -2,6 +2,8 @@
 
 #include <Mila/Compute/Pool/Heap/StitchCache.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
+#include <Mila/Compute/Pool/Pages/Quota.hpp>
+#include <Mila/Compute/Pool/Pages/SleepingMemory.hpp>
 
 #include <functional>
 #include <map>
@@ -28,6 +30,11 @@ struct Page : Span {
     std::size_t aliases = 0; ///< Stitches that map it.
 };
 
+/// A page at one of its addresses.
+struct Mapping : Span {
+    PageSource::Handle handle = 0;
+};
+
 /// Told of each page that is taken from the source, and with false of each that goes back. It runs under a lock of the
 /// pool's, so it must neither call the pool nor throw.
 using PageWatcher = std::function<void(Span page, bool taken)>;
@@ -38,8 +45,8 @@ using PageWatcher = std::function<void(Span page, bool taken)>;
 class PageTable {
 public:
     /// `forbidden` tells the address ranges that must not be used.
-    PageTable(PageSource& source, std::function<bool(Span)> forbidden)
-        : source_(&source), forbidden_(std::move(forbidden)) {}
+    PageTable(PageSource& source, Quota& quota, std::function<bool(Span)> forbidden)
+        : source_(&source), quota_(&quota), forbidden_(std::move(forbidden)) {}
 
     /// Takes `bytes` more, at the top of `range` if there is room, and else in a new range that
     /// has room for `blockBytes`. If `coarse`, its pages are as large as any may be.
@@ -82,31 +89,71 @@ public:
     /// Replaces the watcher, and tells it of the pages that there are.
     void watch(PageWatcher watcher);
 
+    /// The pages that a block's addresses lie in, at their second address if it is stitched.
+    [[nodiscard]] std::vector<Mapping> mappingsOf(Span block) const;
+
+    // Sleep, in PageTableSleep.cpp. A page that sleeps keeps its address and its record, and has no memory.
+
+    /// The runs of pages, in order of address. None spans two ranges.
+    [[nodiscard]] std::vector<Span> runs() const;
+
+    /// Lists its addresses in `SleepingMemory` under that name, and takes them off. Listing may throw half-way.
+    void listAsSleeping(const std::string& pool);
+    void unlistAsSleeping() noexcept;
+
+    /// Gives back the memory of every page that has some.
+    void sleep() noexcept;
+
+    /// Joins sleeping pages that lie wholly in one of the spans and in no stitch, so that fewer have to be woken.
+    void joinPages(std::span<const Span> spans) noexcept;
+
+    /// Gives new memory to the pages below that address, and to the stitches. After a failure, call `sleep`.
+    void wakePagesBelow(Address end);
+    void wakeStitches();
+
+    /// Call it once all pages and stitches have been woken.
+    void finishWaking() noexcept;
+
+    [[nodiscard]] bool asleep() const noexcept { return asleep_; }
+    [[nodiscard]] std::size_t sleepingBytes() const noexcept { return sleepingBytes_; }
+
     /// Returns the bytes in pages.
     [[nodiscard]] std::size_t validate() const;
 
     [[nodiscard]] std::size_t held() const noexcept { return held_.load(); }
-    [[nodiscard]] std::size_t peakHeld() const noexcept { return peakHeld_.load(); }
     [[nodiscard]] std::size_t mappings() const noexcept { return mappings_.get(); }
-    void resetPeak() noexcept { peakHeld_ = held(); }
 
 private:
     std::shared_ptr<Range> reserveRoomy(std::size_t leastBytes, std::size_t outgrownBytes);
     [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
     Extent addPages(const std::shared_ptr<Range>& range, std::size_t bytes, std::size_t step);
     void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);
-    void hold(std::size_t bytes) noexcept;
+    void hold(std::size_t bytes);
+    void letGo(std::size_t bytes) noexcept;
+    void giveMemory(Page& page);
+    void takeMemory(const Page& page) noexcept;
+    void mapStitch(const Stitch& stitch);
+    void unmapStitch(const Stitch& stitch, std::size_t pages) noexcept;
+
+    static constexpr Address everyAddress = std::numeric_limits<Address>::max();
 
     PageSource* source_;
+    Quota* quota_;
+    SleepingMemory* sleepingMemory_ = &processWide<SleepingMemory>();
     std::function<bool(Span)> forbidden_;
     PageWatcher watcher_ = [](Span /*page*/, bool /*taken*/) {};
     std::map<Address, Page> pages_;
+    std::map<Address, const Stitch*> stitches_;
     std::vector<Range> emptyRanges_; ///< It has room for all ranges, so that releasing cannot fail.
     std::uint64_t rangesMade_ = 0;
     std::atomic<std::size_t> ranges_{0};
     std::atomic<std::size_t> held_{0};
-    std::atomic<std::size_t> peakHeld_{0};
     Counter mappings_;
+
+    bool asleep_ = false; ///< From `sleep` to `finishWaking`.
+    Address pagesAwakeBelow_ = everyAddress;
+    Address stitchesAwakeBelow_ = everyAddress;
+    std::size_t sleepingBytes_ = 0;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

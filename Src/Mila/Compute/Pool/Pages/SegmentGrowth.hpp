@@ -7,7 +7,7 @@ namespace Mila::Dnn::Compute::Detail {
 /// Memory in segments that never merge, as pinned and managed memory is.
 class SegmentGrowth final : public Growth {
 public:
-    explicit SegmentGrowth(PageSource& source) : Growth(source) {}
+    SegmentGrowth(PageSource& source, Quota& quota, const std::string& name) : Growth(source, quota, name) {}
 
     [[nodiscard]] bool releasesFirst(const Need& need) const noexcept override {
         return need.bloated && mayRelease(need);
@@ -47,7 +47,7 @@ private:
 /// A segment for each block, at its exact size, so that sanitizers see its bounds.
 class ExactGrowth final : public Growth {
 public:
-    explicit ExactGrowth(PageSource& source) : Growth(source) {}
+    ExactGrowth(PageSource& source, Quota& quota, const std::string& name) : Growth(source, quota, name) {}
 
     [[nodiscard]] bool reusesMemory() const noexcept override { return false; }
     [[nodiscard]] bool releasesFirst(const Need& /*need*/) const noexcept override { return true; }

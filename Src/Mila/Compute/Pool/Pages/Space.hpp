@@ -44,6 +44,13 @@ public:
         }
     }
 
+    /// Appends its free memory.
+    void listHoles(std::vector<Span>& holes) {
+        if (const Guard guard(lock); arena_) {
+            arena_->heap().visitLargest([&holes](const Block& hole) { return holes.push_back(hole), true; });
+        }
+    }
+
     BiasedLock lock;
 
 protected:

@@ -2,8 +2,9 @@
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Pool/Parcels.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
-#include <Mila/Compute/Tensor/Staging.hpp>
+#include <Mila/Compute/Resources/CudaStaging.hpp>
 
 #include <list>
 
@@ -15,6 +16,7 @@ constexpr std::size_t ringSlices = 128; // A millisecond on the link, so that a 
 constexpr std::size_t longestRun = 16; // Of slices in one transfer, each of which idles the link for microseconds.
 constexpr std::size_t runsInFlight = 3;
 constexpr std::size_t threadsForLink = 12;
+constexpr std::size_t unpinnedRelayBytes = 4 * mebibyte;
 
 /// What a transfer needs of the driver. It is kept, because making a stream is slow.
 struct Channel {
@@ -50,22 +52,42 @@ std::shared_ptr<Channel> takeChannel(int device) {
             }};
 }
 
+/// The two things that happen to a transfer's bytes from `offset` on, which lie at `relay` on the host meanwhile.
+struct Legs {
+    explicit Legs(const PageSource::Transfer& whole) : transfer(&whole), parcels(whole.spans) {}
+
+    void copyOnHost(std::byte* relay, std::size_t offset, std::size_t bytes) const {
+        parcels.forEachPart(offset, bytes,
+                            [&](Span part, std::size_t before) { transfer->copy(part, relay + before); });
+    }
+
+    void queueOnLink(const std::byte* relay, std::size_t offset, std::size_t bytes, const Stream& stream) const {
+        parcels.forEachPart(offset, bytes, [&](Span part, std::size_t before) {
+            const Address host = toAddress(relay + before);
+            transfer->prepare(part.end());
+            check(driver().MemcpyAsync(transfer->toHost ? host : part.address, transfer->toHost ? part.address : host,
+                                       part.size, stream.get()),
+                  "cuMemcpyAsync");
+        });
+    }
+
+    const PageSource::Transfer* transfer;
+    Parcels parcels;
+};
+
 /// One transfer. Each slice passes through the ring twice: once with a thread, and once on the link.
 class Ring {
 public:
-    enum class Way : std::uint8_t { toDevice, toHost };
-
-    Ring(Way way, const std::byte* deviceMemory, std::size_t bytes)
-        : way_(way), device_(toAddress(deviceMemory)), bytes_(bytes), channel_(takeChannel(deviceOf(deviceMemory))),
-          pinned_(channel_->stream.device()),
+    Ring(const Legs& legs, int device)
+        : legs_(&legs), bytes_(legs.parcels.bytes()), channel_(takeChannel(device)), pinned_(device),
           ring_(static_cast<std::byte*>(pinned_.allocateAsync(ringBytes(), channel_->stream))) {}
 
     Ring(const Ring&) = delete;
     Ring& operator=(const Ring&) = delete;
     ~Ring() { pinned_.deallocateAsync(ring_, ringBytes(), channel_->stream); }
 
-    /// Calls `copy(pinned, offset, bytes)` for each slice, from several threads.
-    void run(const SliceCopy& copy, const Progress& progress) {
+    void run() {
+        const Progress& progress = legs_->transfer->progress;
         const ContextScope scope(*channel_->context);
         ScopeExit drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
         feedLink();
@@ -75,7 +97,7 @@ public:
             // The first thread stays to the end. The others go when the link alone has work left.
             while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
                 feedLink();
-                if (!copySlice(copy)) {
+                if (!copySlice()) {
                     std::this_thread::yield();
                 }
                 if (const std::size_t done = linked_; thread == 0 && progress && done > reported && done < slices_) {
@@ -90,17 +112,19 @@ private:
     [[nodiscard]] std::size_t ringBytes() const noexcept { return std::min(bytes_, ringSlices * sliceBytes); }
     [[nodiscard]] std::byte* slot(std::size_t slice) const noexcept { return ring_ + slice % ringSlices * sliceBytes; }
 
-    /// Whichever side fills the ring may be a ring ahead of the other.
-    [[nodiscard]] std::size_t lead(Way filling) const noexcept { return way_ == filling ? ringSlices : 0; }
+    /// Whichever side fills the ring, the link or the threads, may be a ring ahead of the other.
+    [[nodiscard]] std::size_t lead(bool link) const noexcept {
+        return legs_->transfer->toHost == link ? ringSlices : 0;
+    }
 
-    bool copySlice(const SliceCopy& copy) {
+    bool copySlice() {
         std::size_t slice = taken_;
         do {
-            if (slice >= std::min(slices_, linked_ + lead(Way::toDevice))) {
+            if (slice >= std::min(slices_, linked_ + lead(false))) {
                 return false;
             }
         } while (!taken_.compare_exchange_weak(slice, slice + 1));
-        copy(slot(slice), slice * sliceBytes, std::min(sliceBytes, bytes_ - slice * sliceBytes));
+        legs_->copyOnHost(slot(slice), slice * sliceBytes, sliceBytes);
         copiedUpTo_[slice % ringSlices] = slice + 1;
         return true;
     }
@@ -116,7 +140,7 @@ private:
         while (copiedUpTo_[copied_ % ringSlices] == copied_ + 1) {
             ++copied_;
         }
-        const std::size_t ready = std::min(slices_, copied_ + lead(Way::toHost));
+        const std::size_t ready = std::min(slices_, copied_ + lead(true));
         while (sent_ < ready && runsSent_ - runsEnded_ < runsInFlight) {
             // Runs shorten towards the end, since the threads cannot start on the last before it has arrived.
             const std::size_t longest = std::clamp<std::size_t>((slices_ - sent_) / 4, 2, longestRun);
@@ -125,20 +149,12 @@ private:
     }
 
     void send(std::size_t count) {
-        const std::size_t offset = sent_ * sliceBytes;
-        Address from = toAddress(slot(sent_));
-        Address to = device_ + offset;
-        if (way_ == Way::toHost) {
-            std::swap(from, to);
-        }
-        check(driver().MemcpyAsync(to, from, std::min(count * sliceBytes, bytes_ - offset), channel_->stream.get()),
-              "cuMemcpyAsync");
+        legs_->queueOnLink(slot(sent_), sent_ * sliceBytes, count * sliceBytes, channel_->stream);
         channel_->ended[runsSent_ % runsInFlight].record(channel_->stream);
         runEnds_[runsSent_++ % runsInFlight] = sent_ += count;
     }
 
-    Way way_;
-    Address device_;
+    const Legs* legs_;
     std::size_t bytes_;
     std::size_t slices_ = (bytes_ + sliceBytes - 1) / sliceBytes;
     std::shared_ptr<Channel> channel_;
@@ -159,49 +175,35 @@ private:
 };
 
 /// Slice by slice through pageable memory, for when none can be pinned.
-void relayUnpinned(Ring::Way way, const std::byte* deviceMemory, std::size_t bytes, const SliceCopy& copy,
-                   const Progress& progress) {
-    const auto channel = takeChannel(deviceOf(deviceMemory));
+void relayUnpinned(const Legs& legs, int device) {
+    const auto channel = takeChannel(device);
     const ContextScope scope(*channel->context);
-    std::vector<std::byte> relay(std::min(bytes, relayBytes));
+    const std::size_t bytes = legs.parcels.bytes();
+    std::vector<std::byte> relay(std::min(bytes, unpinnedRelayBytes));
+    const ScopeExit drain([&] { scope->StreamSynchronize(channel->stream.get()); });
     for (std::size_t at = 0; at < bytes; at += relay.size()) {
-        const std::size_t count = std::min(relay.size(), bytes - at);
-        const Address host = toAddress(relay.data());
-        const Address device = toAddress(deviceMemory + at);
-        const bool up = way == Ring::Way::toDevice;
-        up ? copy(relay.data(), at, count) : void();
-        check(scope->MemcpyAsync(up ? device : host, up ? host : device, count, channel->stream.get()),
-              "cuMemcpyAsync");
+        const bool down = legs.transfer->toHost;
+        down ? void() : legs.copyOnHost(relay.data(), at, relay.size());
+        legs.queueOnLink(relay.data(), at, relay.size(), channel->stream);
         channel->stream.synchronize();
-        up ? void() : copy(relay.data(), at, count);
-        if (progress && at + count < bytes) {
-            progress(at + count, bytes);
+        down ? legs.copyOnHost(relay.data(), at, relay.size()) : void();
+        if (legs.transfer->progress && at + relay.size() < bytes) {
+            legs.transfer->progress(at + relay.size(), bytes);
         }
     }
 }
 
-void stage(Ring::Way way, const std::byte* deviceMemory, std::size_t bytes, const SliceCopy& copy,
-           const Progress& progress) {
-    std::optional<Ring> ring;
-    try {
-        ring.emplace(way, deviceMemory, bytes);
-    } catch (const OutOfMemory&) {
-        return relayUnpinned(way, deviceMemory, bytes, copy, progress);
-    }
-    ring->run(copy, progress);
-}
-
 } // namespace
 
-void stageToDevice(const SliceCopy& source, std::byte* to, std::size_t bytes, const Progress& progress) {
-    stage(Ring::Way::toDevice, to, bytes, source, progress);
-}
-
-void stageToHost(const std::byte* from, std::byte* to, std::size_t bytes) {
-    const auto drain = [to](std::byte* pinned, std::size_t offset, std::size_t count) {
-        System::copyPastCache(to + offset, pinned, count);
-    };
-    stage(Ring::Way::toHost, from, bytes, drain, {});
+void stage(const PageSource::Transfer& transfer, int device) {
+    const Legs legs(transfer);
+    std::optional<Ring> ring;
+    try {
+        ring.emplace(legs, device);
+    } catch (const OutOfMemory&) {
+        return relayUnpinned(legs, device);
+    }
+    ring->run();
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,60 @@
+#include <Mila/Compute/Sharing/Server.hpp>
+
+namespace Mila::Dnn::Compute {
+
+using namespace Detail;
+
+namespace {
+
+std::shared_ptr<Offer> publishOffer(const CudaResource& resource, std::shared_ptr<Pool> pool, std::vector<Span> blocks,
+                                    Access access, const StreamRef& stream, std::string note) {
+    auto offer = std::make_shared<Offer>(resource, std::move(pool), std::move(blocks), access, stream, std::move(note));
+    processWide<OwnSignals>().signal(stream, resource.device());
+    processWide<ShareServer>().publish(offer);
+    return offer;
+}
+
+} // namespace
+
+Export::Export(const CudaResource& resource, const void* block, Access access, const StreamRef& stream,
+               std::string note) {
+    auto [pool, bytes] = resource.startedPool().findBlock(block);
+    offer_ = publishOffer(resource, std::move(pool), {{toAddress(block), bytes}}, access, stream, std::move(note));
+}
+
+Export::Export(const Region<CudaDeviceMemoryResource>& region, Access access, const StreamRef& stream,
+               std::string note) {
+    std::vector<Span> blocks;
+    region.startedPool().forEachLiveBlock(
+        [&blocks](void* block, std::size_t bytes) { blocks.push_back({toAddress(block), bytes}); });
+    std::ranges::sort(blocks, {}, &Span::address);
+    std::shared_ptr<Pool> pool(std::make_shared<const Region<CudaDeviceMemoryResource>>(region), &region.pool());
+    offer_ = publishOffer(region, std::move(pool), std::move(blocks), access, stream, std::move(note));
+}
+
+Export::~Export() {
+    if (offer_ && !forked()) {
+        processWide<ShareServer>().withdraw(*offer_);
+    }
+}
+
+Offer& Export::offer() const {
+    driver();
+    if (!offer_) {
+        throw std::logic_error("this Export has been moved from");
+    }
+    return *offer_;
+}
+
+std::string Export::token() const { return offer().token.text(); }
+std::size_t Export::imports() const { return offer().guests().size(); }
+bool Export::wasOpened() const { return offer().wasOpened(); }
+void Export::signal(const StreamRef& stream) const { processWide<OwnSignals>().signal(stream, offer().context.device); }
+
+void Export::wait(const StreamRef& stream) const {
+    for (const auto& guest : offer().guests()) {
+        guest->wait(stream, offer().context.device);
+    }
+}
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "Interpreter.hpp"
+
+/// What `_regions.py` and `_sharing.py` call. Each takes the arguments of a Python call, and may throw.
+/// A *region* is what `open` returns, or None for the whole pool.
+namespace Mila::Python::Regions {
+
+/// (name, whether it is made of segments)
+Object open(PyObject* arguments);
+
+/// Sends this thread's allocations to a region, and returns the one that they went to.
+Object enter(PyObject* region);
+
+/// (region, device): live, peak live, held and peak held bytes, and whether it sleeps.
+Object figures(PyObject* arguments);
+
+/// (region, device, bytes or None)
+Object setLimit(PyObject* arguments);
+
+/// (region, device, whether to discard or to keep the copy, progress or None)
+Object sleep(PyObject* arguments);
+Object wake(PyObject* arguments);
+
+/// The ordinals of the devices that have a context. It does not start CUDA.
+Object activeDevices(PyObject* nothing);
+
+/// (token of one block, stream): its address, and its owner.
+Object importBlock(PyObject* arguments);
+
+} // namespace Mila::Python::Regions

@@ -1,0 +1,112 @@
+"""Regions of the device pools, and sleep."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+Progress = Callable[[int, int], object]
+
+
+class Statistics(NamedTuple):
+    """A device pool's or a region's figures, in bytes."""
+
+    live: int
+    peak_live: int
+    held: int
+    peak_held: int
+
+
+_named: dict[str, object] = {}
+users: set[str] = set()  # The libraries that allocate from the pools.
+
+
+def _find(name: str | None) -> object:
+    if name is not None and name not in _named:
+        raise ValueError(f"there is no region {name!r}, only {sorted(_named)}")
+    return None if name is None else _named[name]
+
+
+def _devices(device: int | None) -> list[int]:
+    from mila_compute._core import active_devices
+
+    return list(active_devices()) if device is None else [device]
+
+
+@contextlib.contextmanager
+def inside(place: object) -> Iterator[None]:
+    """Send this thread's allocations to a region that `_core` has opened, or with None to the pool itself."""
+    from mila_compute._core import enter_region
+
+    outer = enter_region(place)
+    try:
+        yield
+    finally:
+        enter_region(outer)
+
+
+def region(name: str | None, *, segments: bool = False) -> contextlib._GeneratorContextManager[None]:
+    """Put the tensors and arrays that this thread makes inside a `with` block in the region of that name.
+
+    None stands for no region. With `segments` it is plain cudaMalloc memory, which cannot sleep.
+    Raises RuntimeError unless PyTorch or CuPy has been switched over.
+    """
+    from mila_compute._core import open_region
+
+    if not users:
+        raise RuntimeError("a region needs use_in_pytorch(), use_in_cupy() or MILA_COMPUTE_ENABLE=1 first")
+    if name is not None:
+        if not name:
+            raise ValueError("a region's name must not be empty")
+        _named[name] = open_region(name, segments)
+    return inside(_find(name))
+
+
+def sleep(
+    name: str | None = None, *, discard: bool = False, device: int | None = None, progress: Progress | None = None
+) -> None:
+    """Give back the GPU memory of a region, or of the whole pool, on one device or on all. Addresses stay.
+
+    The contents are saved to the host, unless `discard`. `progress(done, total)` gets bytes.
+    Raises MemoryError, and changes nothing on that device, if the host has no room.
+    """
+    from mila_compute._core import sleep
+
+    place = _find(name)
+    for ordinal in _devices(device):
+        sleep(place, ordinal, discard, progress)
+
+
+def wake(
+    name: str | None = None, *, keep_copy: bool = False, device: int | None = None, progress: Progress | None = None
+) -> None:
+    """Undo `sleep`. With `keep_copy` the host's memory stays, and makes the next sleep faster.
+
+    Raises MemoryError, and loses nothing, if the GPU has no room.
+    """
+    from mila_compute._core import wake
+
+    place = _find(name)
+    for ordinal in _devices(device):
+        wake(place, ordinal, keep_copy, progress)
+
+
+def asleep(name: str | None = None, *, device: int | None = None) -> bool:
+    """Return whether a region, or the whole pool, sleeps on that device or on any."""
+    from mila_compute._core import figures
+
+    place = _find(name)
+    return any(figures(place, ordinal)[4] for ordinal in _devices(device))
+
+
+def statistics(device: int = 0, *, region: str | None = None) -> Statistics:
+    """Return the figures of a device's pool, for all who use it and with its regions; or those of one region."""
+    from mila_compute._core import figures
+
+    return Statistics(*figures(_find(region), device)[:4])
+
+
+def set_limit(name: str, limit: int | None, *, device: int = 0) -> None:
+    """Set the most bytes that a region may hold on a device. None removes the limit."""
+    from mila_compute._core import set_limit
+
+    set_limit(_find(str(name)), device, limit)

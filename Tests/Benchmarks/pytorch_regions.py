@@ -1,0 +1,72 @@
+"""Times sending tensors through torch.multiprocessing under one allocator, and under ours, sleep from Python."""
+
+import argparse
+import contextlib
+import os
+import pickle
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+from pytorch_jobs import DEVICE, GIB, Job, seconds_of
+
+import mila_compute
+
+
+def right(tensors: list[torch.Tensor]) -> bool:
+    return bool(torch.stack([(each == index).all() for index, each in enumerate(tensors)]).all())
+
+
+def start(allocator: str) -> None:
+    if allocator != "PyTorch":
+        mila_compute.use_in_pytorch()
+    torch.ones(1, device=DEVICE).item()
+
+
+def receive(allocator: str, pipe: Connection) -> None:
+    start(allocator)
+    pipe.send("ready")
+    while True:
+        sent, tensors = pipe.recv_bytes(), list[torch.Tensor]()
+        seconds = seconds_of(lambda: tensors.extend(pickle.loads(sent)))  # noqa: B023
+        correct = right(tensors)
+        tensors.clear()
+        pipe.send((seconds, correct))
+
+
+def measure(allocator: str, gibibytes: int, count: int, pipe: Connection) -> None:
+    job, sent = Job(f"{gibibytes} GiB in {count} tensors", allocator), list[bytes]()
+    words = [gibibytes * GIB // count * (50 + index * 37 % 101) // 100 // 8 for index in range(count)]
+    with mila_compute.region("model") if allocator != "PyTorch" else contextlib.nullcontext():
+        tensors = [torch.full((size,), index, device=DEVICE) for index, size in enumerate(words)]
+    if allocator != "PyTorch":
+        job.report("first sleep, GB/s", 8 * sum(words) / 1e9 / seconds_of(lambda: mila_compute.sleep("model")))
+        mila_compute.wake("model")
+    job.report("exporting, ms", 1e3 * seconds_of(lambda: sent.append(ForkingPickler.dumps(tensors))))
+    pipe.send_bytes(sent[0])
+    seconds, correct = pipe.recv()
+    assert correct
+    job.report("opening, ms", 1e3 * seconds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("allocator", help="PyTorch, or the name under which to report ours")
+    parser.add_argument("models", nargs="+", type=int, help="the GiB and the tensors of each, in turn")
+    arguments = parser.parse_args()
+    context = torch.multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    other = context.Process(target=receive, args=(arguments.allocator, theirs), daemon=True)
+    other.start()
+    start(arguments.allocator)
+    pipe.recv()
+    for gibibytes, count in zip(arguments.models[::2], arguments.models[1::2], strict=True):
+        measure(arguments.allocator, gibibytes, count, pipe)
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+    other.kill()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
