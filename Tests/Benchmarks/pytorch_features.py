@@ -1,6 +1,7 @@
 """Runs one feature of PyTorch or Hugging Face under one allocator, and reports its results, time and memory."""
 
 import argparse
+import ctypes
 import gc
 import math
 import os
@@ -113,6 +114,13 @@ def graphs() -> Round:
     return capture_all
 
 
+def graph_bytes() -> int:
+    """Return the most that CUDA has reserved for graphs' own allocations, which PyTorch's figures leave out."""
+    most_reserved, value = 3, ctypes.c_uint64()  # CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetGraphMemAttribute(0, most_reserved, ctypes.byref(value)) == 0
+    return value.value
+
+
 def measure(job: Job, work: Round, rounds: int) -> None:
     results = [work().clone() for _ in range(min(rounds, 3))]  # Graph trees warm up, record, and then replay.
     empty_cache()
@@ -121,7 +129,7 @@ def measure(job: Job, work: Round, rounds: int) -> None:
     seconds = [seconds_of(lambda: results.append(work().clone())) for _ in range(rounds)]
     job.report("PyTorch results, checksum", zlib.crc32(torch.stack(results).cpu().numpy().tobytes()))
     job.report("PyTorch round, ms", 1e3 * min(seconds))
-    job.report("PyTorch reserved, MiB", torch.cuda.max_memory_reserved() / MIB)
+    job.report("PyTorch reserved, MiB", (torch.cuda.max_memory_reserved() + graph_bytes()) / MIB)
 
 
 def resident_bytes() -> int:

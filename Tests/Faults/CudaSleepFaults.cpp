@@ -17,13 +17,13 @@ class Patterned {
 public:
     Patterned(const Part& region, const Stream& stream, std::size_t small) : stream_(stream.get()) {
         std::vector<Bytes> holes;
-        for (std::size_t index = 0; index < 3 + small; ++index) {
-            const std::size_t bytes = index < 3 ? 4 * mebi : 8 * (1 + index * 7919 % 9000);
+        for (std::size_t index = 0; index < 2 + small; ++index) {
+            const std::size_t bytes = index < 2 ? 2 * mebi : 8 * (1 + index * 7919 % 9000);
             blocks.emplace_back(bytes, region, stream);
             holes.emplace_back(bytes, region, stream);
         }
         holes.clear();
-        EXPECT_GT(region.pool().piecesOf(blocks.emplace_back(12 * mebi, region, stream).data()).size(), 1U);
+        EXPECT_GT(region.pool().piecesOf(blocks.emplace_back(4 * mebi, region, stream).data()).size(), 1U);
         for (Bytes& block : blocks) {
             Gpu::write(block.data(), block.size(), block.size(), stream_);
         }
@@ -79,7 +79,7 @@ TEST_F(SleepFaults, WhatIsFreedMeanwhileIsNotWoken) {
     Patterned data(region, stream, 10);
     Bytes dropped(200 * mebi, region, stream);
     region.sleep();
-    EXPECT_THROW(copy(data.blocks.back(), TensorBuffer<std::byte, CpuMemoryResource>(12 * mebi), stream),
+    EXPECT_THROW(copy(data.blocks.back(), TensorBuffer<std::byte, CpuMemoryResource>(4 * mebi), stream),
                  std::logic_error);
     dropped = Bytes(0, region);
     data.blocks.pop_back();
@@ -95,7 +95,7 @@ TEST_F(SleepFaults, GraphsReplayAfterTheWholePoolHasSlept) {
     const Graph graph(stream.get(), [&] {
         useBlock(Device(), stream, stream.get());
         useBlock(region, stream, stream.get());
-        Gpu::check(data.blocks.back().data(), 12 * mebi, 12 * mebi, stream.get());
+        Gpu::check(data.blocks.back().data(), 4 * mebi, 4 * mebi, stream.get());
     });
     graph.launch(stream.get());
     for (int round = 0; round < 2; ++round) {

@@ -11,5 +11,10 @@ int main() {
     copy(other.transposed(), matrix);
     GrowingBuffer<Half, CpuMemoryResource> cache(100);
     cache.resize(10);
+    const Region region("dry", DryRunMemoryResource());
+    TensorBuffer<float, Region<DryRunMemoryResource>> weights(10, region);
+    region.sleep(Contents::discard);
+    region.wake();
+    fill(weights, 1);
     return matrix(1, 2) == 4 && matrix.shape() == Shape(2, 3) && !CudaDeviceProps().supportsFp8() ? 0 : 1;
 }

@@ -7,5 +7,7 @@ static_assert(IsHostMemoryResource<CpuMemoryResource> && MemoryResourceTraits<Cp
 int main() {
     const CpuMemoryResource resource;
     resource.deallocate(resource.allocate(100), 100);
+    static_assert(IsHostMemoryResource<Region<CpuMemoryResource>>);
+    Region("part", resource).sleep();
     return resource.statistics().peakLiveBytes == 100 && resource == CpuMemoryResource() ? 0 : 1;
 }

@@ -10,5 +10,9 @@ int main() {
     const CudaDeviceMemoryResource resource(0);
     const Stream stream;
     resource.deallocateAsync(resource.allocateAsync(100, stream), 100, stream);
-    return resource.statistics().peakLiveBytes == 100 ? 0 : 1;
+    const Region region("part", resource);
+    static_assert(IsDeviceMemoryResource<Region<CudaDeviceMemoryResource>>);
+    const Export shared(region, Access::readOnly, stream);
+    const Import opened(shared.token(), Access::readOnly);
+    return resource.statistics().peakLiveBytes == 100 && opened.blocks().empty() ? 0 : 1;
 }

@@ -2,6 +2,7 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Regions.hpp>
 
 #include <fmt/format.h>
 
@@ -53,7 +54,9 @@ Pool::Pool(Settings settings, std::unique_ptr<PageSource> source)
       capacity_(std::min(source->shape().capacity, largestCapacity)), parent_(settings.parent),
       source_(std::move(source)), quota_(parent_ != nullptr ? &parent_->quota_ : nullptr),
       context_{this, nameOf(settings, *source_), std::move(settings.everything), settings.reuse == Reuse::inOrder,
-               Usage(parent_ != nullptr ? &parent_->context_.usage : nullptr)} {
+               Usage(parent_ != nullptr ? &parent_->context_.usage : nullptr)},
+      sleeper_(context_, partitions_, *growth_, reclaimer_, *source_, [this](bool on) { divert(sleeping, on); }),
+      regions_(std::make_unique<Regions>()) {
     ScopeExit rollback([this] { context_.usage.closeAll(); });
     const std::size_t granularity = source_->shape().granularity;
     if (!std::has_single_bit(alignment_) || !std::has_single_bit(granularity) || capacity_ == 0) {
@@ -290,7 +293,7 @@ void Pool::validate() {
     partitions_.forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
     ensure(bytes == pageBytes, "every page is in a heap");
     std::size_t held = growth_->held();
-    for (const auto& region : regions_.all()) {
+    for (const auto& region : regions_->all()) {
         region->validate();
         held += region->heldBytes();
     }
@@ -336,7 +339,7 @@ void Pool::beforeFork() noexcept {
         partitions_.lockAll();
         growth_->lostMutex().lock();
     }
-    regions_.mutex().lock();
+    regions_->mutex().lock();
     context_.usage.mutex().lock();
     handlerMutex_.lock();
 }
@@ -344,7 +347,7 @@ void Pool::beforeFork() noexcept {
 void Pool::afterFork(bool inChild) noexcept {
     handlerMutex_.unlock();
     context_.usage.mutex().unlock();
-    regions_.mutex().unlock();
+    regions_->mutex().unlock();
     if (source_->shape().lostInFork) {
         if (inChild) {
             divert(forGood, lost_ = true);

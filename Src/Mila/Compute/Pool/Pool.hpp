@@ -2,15 +2,15 @@
 
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
-#include <Mila/Compute/Pool/Regions.hpp>
 #include <Mila/Compute/Pool/Sleep/Sleeper.hpp>
 #include <Mila/Compute/Pool/Supplier.hpp>
 
 namespace Mila::Dnn::Compute {
 
 namespace Detail {
+class Regions;
 enum class PoolEvent : char;
-}
+} // namespace Detail
 
 /// When a freed block may be handed out again.
 enum class Reuse : std::uint8_t {
@@ -146,9 +146,7 @@ public:
     void close() noexcept;
 
     /// Calls `visit` on this pool and on each of its regions.
-    template <class Visitor> void forEachMember(Visitor visit) {
-        findMember([&visit](Pool& member) { return visit(member), false; });
-    }
+    void forEachMember(const std::function<void(Pool&)>& visit);
 
     /// Gives back every page and keeps the addresses, and the reverse. If either throws, all is as it was.
     void sleep(Contents contents, const Progress& progress);
@@ -209,10 +207,7 @@ private:
     enum Diversion : std::uint8_t { recorded = 1, sleeping = 2, forGood = 4 };
 
     /// Calls `attempt` on this pool and then on its regions, until it returns true.
-    template <class Attempt> bool findMember(Attempt attempt) {
-        return attempt(*this) ||
-               std::ranges::any_of(regions_.all(), [&attempt](const auto& region) { return attempt(*region); });
-    }
+    template <class Attempt> bool findMember(Attempt attempt);
 
     [[nodiscard, gnu::always_inline]] Lane* cachedLane(Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes().find(this, slot_);
@@ -260,12 +255,11 @@ private:
     Detail::Partitions partitions_{context_};
     Detail::Reclaimer reclaimer_{context_, partitions_, *growth_, *source_};
     Detail::Supplier supplier_{context_, partitions_, *growth_, reclaimer_, source_->shape().granularity};
-    Detail::Sleeper sleeper_{context_,   partitions_, *growth_,
-                             reclaimer_, *source_,    [this](bool on) { divert(sleeping, on); }};
+    Detail::Sleeper sleeper_; ///< With its lambda here, GCC 15 could not read the module.
     std::atomic<std::uint64_t> invalidFrees_{0};
     Detail::Mutex handlerMutex_;
     std::shared_ptr<const OutOfMemoryHandler> handler_ MILA_GUARDED_BY(handlerMutex_);
-    Detail::Regions regions_;
+    std::unique_ptr<Detail::Regions> regions_;
 
     Detail::ForkGuard forkGuard_{*this};
 };

@@ -1,6 +1,7 @@
 // The calls of a pool that concern its regions too.
 #include <Mila/Compute/Pool/Pool.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Regions.hpp>
 
 #include <fmt/format.h>
 
@@ -21,7 +22,7 @@ Pool::Settings Pool::forRegion(std::string name) {
 
 void Pool::addRegion(const std::shared_ptr<Pool>& region) {
     ensure(region->parent_ == this, "a region is made for its parent");
-    if (const PageWatcher watcher = regions_.add(region)) {
+    if (const PageWatcher watcher = regions_->add(region)) {
         region->watchPages(watcher);
     }
 }
@@ -30,6 +31,10 @@ std::shared_ptr<Pool> Pool::openRegion(std::string name, std::unique_ptr<PageSou
     auto region = std::make_shared<Pool>(forRegion(std::move(name)), std::move(source));
     addRegion(region);
     return region;
+}
+
+void Pool::forEachMember(const std::function<void(Pool&)>& visit) {
+    findMember([&visit](Pool& member) { return visit(member), false; });
 }
 
 void Pool::close() noexcept {
@@ -50,7 +55,7 @@ void Pool::close() noexcept {
 }
 
 void Pool::dropClosedRegions() {
-    regions_.removeIf([](const Pool& region, MemoryStatistics& former) {
+    regions_->removeIf([](const Pool& region, MemoryStatistics& former) {
         const bool gone =
             region.closed_ && region.growth_->mappings() + region.heldBytes() == 0 && !region.growth_->hasLost();
         if (gone) {
@@ -88,7 +93,7 @@ void Pool::abandon() {
 }
 
 template <class Action> auto Pool::withSleepers(const Action& action) {
-    const auto regions = regions_.all();
+    const auto regions = regions_->all();
     std::vector sleepers{&sleeper_};
     std::ranges::transform(regions, std::back_inserter(sleepers), [](const auto& region) { return &region->sleeper_; });
     return action(sleepers);
@@ -136,7 +141,7 @@ std::pair<std::shared_ptr<Pool>, std::size_t> Pool::findBlock(const void* pointe
     if (holds(head)) {
         return {{std::shared_ptr<Pool>(), &head}, bytes};
     }
-    for (const auto& region : head.regions_.all()) {
+    for (const auto& region : head.regions_->all()) {
         if (holds(*region)) {
             return {region, bytes};
         }
@@ -151,7 +156,7 @@ void Pool::addCounts(MemoryStatistics& sum) const noexcept {
 }
 
 MemoryStatistics Pool::statistics() {
-    const MemoryStatistics former = regions_.former();
+    const MemoryStatistics former = regions_->former();
     MemoryStatistics result = context_.usage.statistics(true);
     result.heldBytes = quota_.held();
     result.peakHeldBytes = std::max(quota_.peak(), result.heldBytes);
@@ -214,7 +219,7 @@ std::vector<Span> Pool::piecesOf(const void* pointer) {
 }
 
 void Pool::watchPages(const PageWatcher& watcher) {
-    regions_.setWatcher(watcher);
+    regions_->setWatcher(watcher);
     forEachMember(
         [&watcher](Pool& member) { member.growth_->withPages([&](PageTable& pages) { pages.watch(watcher); }); });
 }

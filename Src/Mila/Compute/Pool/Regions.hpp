@@ -1,13 +1,8 @@
 #pragma once
 
-#include <Mila/Compute/Platform/Mutex.hpp>
-#include <Mila/Compute/Pool/Pages/PageTable.hpp>
-#include <Mila/Compute/Pool/Statistics.hpp>
+#include <Mila/Compute/Pool/Pool.hpp>
 
 namespace Mila::Dnn::Compute {
-
-class Pool;
-
 namespace Detail {
 
 /// A pool's list of its regions, each of which is a pool. Thread-safe.
@@ -83,4 +78,10 @@ private:
 };
 
 } // namespace Detail
+
+template <class Attempt> bool Pool::findMember(Attempt attempt) {
+    return attempt(*this) ||
+           std::ranges::any_of(regions_->all(), [&attempt](const auto& region) { return attempt(*region); });
+}
+
 } // namespace Mila::Dnn::Compute

@@ -6,14 +6,11 @@
 #include <Mila/Compute/Pool/Address.hpp>
 
 #include <map>
-#include <stdexcept>
 #include <string>
 
 namespace Mila::Dnn::Compute::Detail {
 
-[[noreturn]] inline void throwAsleep(const std::string& pool) {
-    throw std::logic_error(pool + " is asleep: call wake() first");
-}
+[[noreturn]] void throwAsleep(const std::string& pool);
 
 /// The addresses of all pools that sleep, so that a copy is refused even through a view that knows no owner.
 class SleepingMemory {
@@ -21,28 +18,13 @@ public:
     static constexpr const char* processName = "SleepingMemory";
 
     /// Throws `std::logic_error` if the address lies in a pool that sleeps.
-    static void refuse(const void* pointer) {
-        if (auto& sleeping = processWide<SleepingMemory>(); sleeping.any_.load(std::memory_order_acquire))
-            [[unlikely]] {
-            sleeping.refuseListed(toAddress(pointer));
-        }
-    }
+    static void refuse(const void* pointer);
 
     /// The pool's name must outlive the entry.
-    void add(Span span, const std::string& pool) {
-        const Mutex::Guard guard(mutex_);
-        entries_.try_emplace(span.address, Entry{span.end(), &pool});
-        any_ = true;
-    }
+    void add(Span span, const std::string& pool);
 
     /// Does nothing unless a span starts there.
-    void remove(Address address) noexcept {
-        if (any_) {
-            const Mutex::Guard guard(mutex_);
-            entries_.erase(address);
-            any_ = !entries_.empty();
-        }
-    }
+    void remove(Address address) noexcept;
 
 private:
     friend class ForkGuard;
@@ -51,13 +33,6 @@ private:
         Address end;
         const std::string* pool;
     };
-
-    [[gnu::cold]] void refuseListed(Address address) {
-        const Mutex::Guard guard(mutex_);
-        if (auto entry = entries_.upper_bound(address); entry != entries_.begin() && address < (--entry)->second.end) {
-            throwAsleep(*entry->second.pool);
-        }
-    }
 
     void beforeFork() noexcept { mutex_.lock(); }
     void afterFork(bool /*inChild*/) noexcept { mutex_.unlock(); }
