@@ -139,6 +139,15 @@ cudaError_t cudaHostRegister(void* start, std::size_t bytes, unsigned flags) {
 cudaError_t cudaHostUnregister(void* start) {
     return runtime([=] { return functions().MemHostUnregister(start); });
 }
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* out, void* start) {
+    return runtimeCall([=] {
+        const auto region = machine().regions.find(reinterpret_cast<std::uintptr_t>(start));
+        *out = {};
+        return region != machine().regions.end() && region->second.kind == Region::Kind::device
+                   ? CUDA_SUCCESS
+                   : CUDA_ERROR_INVALID_VALUE;
+    });
+}
 cudaError_t cudaMemsetAsync(void* start, int value, std::size_t bytes, cudaStream_t stream) {
     return runtime([=] {
         return functions().MemsetD8Async(reinterpret_cast<CUdeviceptr>(start), static_cast<unsigned char>(value), bytes,

@@ -48,4 +48,12 @@ TEST_F(Regions, AHandleOpensTheSameMemoryAndIsStaleAfterTheFree) {
     EXPECT_THROW(Torch::getIpcDevPtr(handle), SharingError);
 }
 
+TEST_F(Regions, ATensorInSegmentsIsSentWithCudasOwnHandle) {
+    auto& region = NamedRegions::instance().open("plain", Backing::segments);
+    const auto sent = inside(region, [] { return tensor(kibi); });
+    const auto shared = Torch::shareIpcHandle(sent.get());
+    EXPECT_EQ(shared.handle.size(), sizeof(cudaIpcMemHandle_t));
+    EXPECT_EQ(shared.offset, Detail::toAddress(sent.get()) % (2 * mebi));
+}
+
 } // namespace
