@@ -25,7 +25,7 @@ public:
         check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal));
         {
             Weights activations(1, region, stream); // The graph's own memory is in the region too.
-            copy(weights_.view().slice(0, count - 1, count), activations, stream); // Your kernels go here.
+            copy(weights_.view().slice(0, count - 1, 1), activations, stream); // Your kernels go here.
             copy(activations, answer_, stream);
         }
         check(cudaStreamEndCapture(stream.get(), &graph));

@@ -23,8 +23,8 @@ DryRun::DryRun(std::size_t streams) : pool_(settingsWith(allWork_), std::make_un
 }
 
 DryRun::Handle DryRun::openRegion(const Trace::Region& region) {
-    auto made = pool_.openRegion(region.name, std::make_unique<DryRunSource>(
-                                                  static_cast<const DryRunSource&>(pool_.source()), region.inSegments));
+    auto made = pool_.openRegion(
+        region.name, std::make_unique<DryRunSource>(static_cast<const DryRunSource&>(pool_.source()), region.backing));
     return {{made.get(), [made](Pool* pool) { pool->close(); }}};
 }
 

@@ -34,11 +34,14 @@ bool readPoolLine(Lines& lines, std::span<const std::string_view> fields, std::u
         return lines.number(fields[field], "a memory", builder.memories.size() - 1);
     };
     if (version > 2 && fields.size() > 4 && sameWord(fields[0], "r")) {
-        Trace::Region region{readName(lines, fields[1], builder.trace.regions.size(), anyNumber),
-                             sameWord(fields[3], "segments")};
-        if (!region.inSegments && !sameWord(fields[3], "pages")) {
-            lines.fail("a region's kind must be `pages` or `segments`");
+        const auto& backings = Dnn::Compute::Detail::backingNames;
+        const auto* const backing =
+            std::ranges::find_if(backings, [&](const char* word) { return sameWord(fields[3], word); });
+        if (backing == backings.end()) {
+            lines.fail("a region's kind must be `pages`, `large-pages` or `segments`");
         }
+        Trace::Region region{readName(lines, fields[1], builder.trace.regions.size(), anyNumber),
+                             static_cast<Dnn::Compute::Backing>(backing - backings.begin())};
         if (region.name.empty()) {
             lines.fail("a region's name must not be empty");
         }

@@ -54,8 +54,7 @@ private:
     };
 
     [[nodiscard]] Handle openRegion(const Trace::Region& region) const {
-        return {std::make_shared<Region<Resource>>(region.name, resource_,
-                                                   region.inSegments ? Backing::segments : Backing::pages)};
+        return {std::make_shared<Region<Resource>>(region.name, resource_, region.backing)};
     }
 
     Resource resource_;

@@ -57,7 +57,7 @@ void TraceBuilder::note(Trace::Note note, std::string_view stream, std::string_v
     } else if (note.concernsPool()) {
         checkOpen(note.other, note.value);
     }
-    if (note.kind == Trace::Note::Kind::sleep && trace.regions[note.other].inSegments) {
+    if (note.kind == Trace::Note::Kind::sleep && trace.regions[note.other].backing == Dnn::Compute::Backing::segments) {
         lines_->fail("a region of segments cannot sleep");
     }
     if (note.kind == Trace::Note::Kind::regionClosed) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Pool/Backing.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
 
 #include <algorithm>
@@ -61,7 +62,7 @@ struct Trace {
 
     struct Region {
         std::string name;
-        bool inSegments = false;
+        Dnn::Compute::Backing backing = Dnn::Compute::Backing::pages;
     };
 
     std::vector<Event> events;

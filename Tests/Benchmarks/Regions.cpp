@@ -1,4 +1,4 @@
-// usage: bench-regions pair | (sleep | page-by-page | share | open) GIB TENSORS. Every byte is checked.
+// usage: bench-regions pair | (sleep | page-by-page | share | share-large) GIB TENSORS. Every byte is checked.
 #include <Benchmarks/Measure.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Support/Gpu.hpp>
@@ -31,7 +31,8 @@ double freeOnCard() {
 
 /// A region of tensors from a half to one and a half times the mean size. pytorch_sharing.py makes the same.
 struct Model {
-    Model(std::size_t gibibytes, std::size_t count) : row(fmt::format("{} GiB in {} tensors", gibibytes, count)) {
+    Model(std::size_t gibibytes, std::size_t count, Backing backing = Backing::pages)
+        : row(fmt::format("{} GiB in {} tensors", gibibytes, count)), region("model", Device(), backing) {
         for (std::size_t index = 0; index < count; ++index) {
             const std::size_t size = gibibytes * gibi / count * (50 + index * 37 % 101) / 100 / 8 * 8;
             Gpu::write(tensors.emplace_back(size, region, stream).data(), size, size, stream.get());
@@ -50,7 +51,7 @@ struct Model {
 
     std::string row;
     Stream stream;
-    Region<Device> region{"model"};
+    Region<Device> region;
     std::vector<TensorBuffer<char, Region<Device>>> tensors;
     double bytes = 0;
 };
@@ -65,16 +66,14 @@ std::array<double, 2> linkRates() {
 }
 
 void benchSleep(std::size_t gibibytes, std::size_t count) {
-    Gpu::wrongWords();
-    const double freeBefore = freeOnCard();
-    const Model model(gibibytes, count);
+    Model model(gibibytes, count);
     const auto sleep = [&] { model.region.sleep(); };
     const double resident = residentBytes();
     report("first sleep, GB/s", model.row, "Mila", model.rateOf(sleep));
     constexpr double ringBytes = 64 * mebi;
     report("while asleep", model.row, "host over live, less the ring",
            (residentBytes() - resident - ringBytes) / model.bytes);
-    report("while asleep", model.row, "card, MiB", (freeBefore - freeOnCard()) / mebi);
+    const double freeAsleep = freeOnCard();
     const double firstWake = model.rateOf([&] { model.region.wake(HostCopy::keep); });
     model.check();
     std::array<std::vector<double>, 2> rates;
@@ -86,6 +85,9 @@ void benchSleep(std::size_t gibibytes, std::size_t count) {
     sleep();
     const double releasingWake = model.rateOf([&] { model.region.wake(); });
     model.check();
+    model.tensors.clear();
+    model.region.trim();
+    report("while asleep", model.row, "card, MiB", (freeOnCard() - freeAsleep) / mebi); // Against an empty pool.
     const auto [toHost, toDevice] = linkRates();
     constexpr const char* table = "share of the link, %";
     report(table, model.row, "later sleep", 100 * median(rates[0]) / toHost);
@@ -111,25 +113,25 @@ void benchPageByPage(std::size_t gibibytes, std::size_t count) {
     }));
 }
 
-// The other process has started CUDA by the time that it gets the token.
-void benchShare(const char* program, std::size_t gibibytes, std::size_t count) {
-    const Model model(gibibytes, count);
-    FILE* other = popen(fmt::format("'{}' open {} {}", program, gibibytes, count).c_str(), "w"); // NOLINT(cert-env33-c)
+// The other process has started CUDA and the library by the time that it opens the token.
+void benchShare(const char* program, std::size_t gibibytes, std::size_t count, Backing backing) {
+    const Model model(gibibytes, count, backing);
+    const char* column = backing == Backing::pages ? "Mila" : "Mila, large pages";
+    FILE* other = popen(fmt::format("'{}' open", program).c_str(), "w"); // NOLINT(cert-env33-c)
     require(other == nullptr);
     std::optional<Export> shared;
-    report("exporting, ms", model.row, "Mila",
+    report("exporting, ms", model.row, column,
            1e3 * secondsOf([&] { shared.emplace(model.region, Access::readOnly, model.stream); }));
-    fmt::print(other, "{}\n{}\n", model.row, shared->token());
+    fmt::print(other, "{}\n{}\n{}\n", model.row, column, shared->token());
     require(pclose(other));
 }
 
 void benchOpen() {
-    Gpu::wrongWords();
-    std::string row;
-    std::string token;
-    std::getline(std::getline(std::cin, row), token);
+    const TensorBuffer<char, Device> first(1);
+    std::array<std::string, 3> lines;
+    std::ranges::for_each(lines, [](std::string& line) { std::getline(std::cin, line); });
     std::optional<Import> opened;
-    report("opening, ms", row, "Mila", 1e3 * secondsOf([&] { opened.emplace(token, Access::readOnly); }));
+    report("opening, ms", lines[0], lines[1], 1e3 * secondsOf([&] { opened.emplace(lines[2], Access::readOnly); }));
     for (const Import::Block& block : opened->blocks()) {
         Gpu::check(block.data, block.bytes, block.bytes, nullptr);
     }
@@ -167,15 +169,17 @@ void benchPairs() {
 
 int main(int argc, char** argv) {
     const std::string_view mode = argc > 1 ? argv[1] : "";
-    if (mode == "pair") {
-        benchPairs();
+    if (mode == "pair" || mode == "open") {
+        mode == "pair" ? benchPairs() : benchOpen();
         return 0;
     }
     require(argc != 4);
     const std::size_t gibibytes = std::stoul(argv[2]);
     const std::size_t count = std::stoul(argv[3]);
-    mode == "sleep"          ? benchSleep(gibibytes, count)
-    : mode == "page-by-page" ? benchPageByPage(gibibytes, count)
-    : mode == "share"        ? benchShare(argv[0], gibibytes, count)
-                             : (require(mode != "open"), benchOpen());
+    if (mode == "share" || mode == "share-large") {
+        benchShare(argv[0], gibibytes, count, mode == "share" ? Backing::pages : Backing::largePages);
+    } else {
+        require(mode != "sleep" && mode != "page-by-page");
+        mode == "sleep" ? benchSleep(gibibytes, count) : benchPageByPage(gibibytes, count);
+    }
 }

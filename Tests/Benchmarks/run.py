@@ -175,7 +175,7 @@ def transfers(tables: Tables, setup: Setup) -> None:
 def regions(tables: Tables, setup: Setup) -> None:
     """Sleep and sharing, with a process for each way and model."""
     run(tables, setup.programs / "bench-regions", "pair")
-    for model, mode in itertools.product(SLEEPERS, ("sleep", "page-by-page", "share")):
+    for model, mode in itertools.product(SLEEPERS, ("sleep", "page-by-page", "share", "share-large")):
         run(tables, setup.programs / "bench-regions", mode, *model)
     for name in ("PyTorch", "Mila in PyTorch"):
         run(tables, sys.executable, HERE / "pytorch_regions.py", name, *itertools.chain(*SLEEPERS))

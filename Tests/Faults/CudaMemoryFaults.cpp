@@ -68,47 +68,49 @@ TEST_F(ExhaustionFaults, Scenario22_WhatFitsIsFoundOnBusyStreamsAndInPieces) {
     expectFit(CudaPinnedMemoryResource(), 3);
 }
 
-/// Grows, stitches, sleeps, shares, captures and trims. A call may fail; the tests' own calls to CUDA never do.
-void workload(std::int64_t failingCall) {
-    auto& countdown = Gpu::simulation()->callsUntilFailure;
-    countdown = failingCall;
-    const auto attempt = [](const auto& action) {
-        try {
-            action();
-        } catch (const std::exception& error) {
-            EXPECT_THAT(error.what(), testing::ContainsRegex("simulated error|out of|bad_alloc"));
-        }
-    };
-    attempt([&] {
-        const Stream stream;
-        attempt([&] { StitchedBlock stitched(stream); });
-        attempt([&] { GrowingBuffer<char, Device>(gibi, {}, stream).resize(9 * mebi); });
-        attempt([&] { TensorBuffer<int, CudaPinnedMemoryResource> pinned(mebi, {}, Stream()); });
-        attempt([&] { TensorBuffer<int, CudaManagedMemoryResource> managed(mebi); });
-        attempt([&] { Bytes raw(40 * mebi, {}, cudaStreamPerThread); });
-        attempt([&] {
-            const Region<Device> region("swept");
-            const TensorBuffer<char, Region<Device>> block(3 * mebi, region, stream);
-            attempt([&] { region.sleep(); });
-            region.wake();
-            const Export shared(region, Access::readWrite, stream);
-            const Import opened(shared.token(), Access::readWrite, stream);
-            opened.signal(stream);
-            shared.wait(stream);
-        });
-        const Graph graph(stream.get(), [&] { attempt([&] { StitchedBlock stitched(stream); }); });
-        graph.launch(stream.get());
-        attempt(trimAll);
-    });
+/// A call may fail; the tests' own calls to CUDA never do.
+template <class Action> void attempt(const Action& action) {
+    try {
+        action();
+    } catch (const std::exception& error) {
+        EXPECT_THAT(error.what(), testing::ContainsRegex("simulated error|out of|bad_alloc"));
+    }
 }
 
-TEST_F(DriverFaults, Scenario23_AFailureOfAnyDriverCallLeaksNothing) {
+void growStitchCaptureAndTrim() {
+    const Stream stream;
+    attempt([&] { StitchedBlock stitched(stream); });
+    attempt([&] { GrowingBuffer<char, Device>(gibi, {}, stream).resize(9 * mebi); });
+    attempt([&] { TensorBuffer<int, CudaPinnedMemoryResource> pinned(mebi, {}, Stream()); });
+    attempt([&] { TensorBuffer<int, CudaManagedMemoryResource> managed(mebi); });
+    attempt([&] { Bytes raw(40 * mebi, {}, cudaStreamPerThread); });
+    const Graph graph(stream.get(), [&] { attempt([&] { StitchedBlock stitched(stream); }); });
+    graph.launch(stream.get());
+    attempt(trimAll);
+}
+
+void sleepAndShare() {
+    const Stream stream;
+    const Region<Device> region("swept");
+    const TensorBuffer<char, Region<Device>> block(3 * mebi, region, stream);
+    attempt([&] { region.sleep(); });
+    region.wake();
+    const Export shared(region, Access::readWrite, stream);
+    const Import opened(shared.token(), Access::readWrite, stream);
+    opened.signal(stream);
+    shared.wait(stream);
+}
+
+/// Makes each driver call of the workload fail in turn.
+void expectNoLeak(void (*workload)(), std::int64_t leastCalls) {
+    Gpu::Simulation& machine = *Gpu::simulation();
     for (const int failure : {cudaErrorMemoryAllocation, cudaErrorUnknown}) {
-        machine().failure = failure;
+        machine.failure = failure;
         std::int64_t call = 0;
-        for (bool failed = true; failed && !HasFailure();) {
-            workload(++call);
-            failed = machine().callsUntilFailure.exchange(0) <= 0;
+        for (bool failed = true; failed && !testing::Test::HasFailure();) {
+            machine.callsUntilFailure = ++call;
+            attempt(workload);
+            failed = machine.callsUntilFailure.exchange(0) <= 0;
             SCOPED_TRACE(testing::Message() << "after call " << call << " failed with " << failure);
             {
                 const Stream stream;
@@ -116,12 +118,15 @@ TEST_F(DriverFaults, Scenario23_AFailureOfAnyDriverCallLeaksNothing) {
             }
             EXPECT_EQ(Gpu::wrongWords(), 0U);
             trimAll();
-            EXPECT_EQ(machine().holdings(), Gpu::Simulation::Holdings());
+            EXPECT_EQ(machine.holdings(), Gpu::Simulation::Holdings());
             EXPECT_EQ(Device().statistics().heldBytes, 0U);
         }
-        EXPECT_GT(call, 200);
+        EXPECT_GT(call, leastCalls);
     }
 }
+
+TEST_F(DriverFaults, Scenario23_AFailureOfAnyDriverCallLeaksNothing) { expectNoLeak(growStitchCaptureAndTrim, 200); }
+TEST_F(DriverFaults, Scenario23_NorDoesOneInSleepingOrSharing) { expectNoLeak(sleepAndShare, 50); }
 
 template <class Allocator>
 void expectLevelling(const Allocator& allocator, Pool& pool, std::size_t allocations, std::size_t largest) {

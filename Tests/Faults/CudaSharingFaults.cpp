@@ -36,6 +36,8 @@ public:
             return std::to_string(Gpu::wrongWords());
         } else if (verb == "stall") {
             gate_.emplace(stream_.get());
+        } else if (verb == "fault") {
+            Gpu::fault(stream_.get());
         } else if (verb == "go") {
             gate_.reset();
             stream_.synchronize();
@@ -177,6 +179,29 @@ TEST_F(SharingFaults, AnImportOutlivesItsExporterAndThenTheCardHasItsMemoryBack)
         EXPECT_THAT([&] { return Import(token, Access::readOnly); }, failsWith(Cause::stale, "has ended"));
     }
     EXPECT_TRUE(comesTrue([&] { return freeOnCard() + 2 * mebi >= before; }));
+}
+
+TEST_F(SharingFaults, AWaitEndsThoughTheOtherProcessHasFaultedAndLivesOn) {
+    const Stream stream;
+    const OtherProcess other(partner);
+    const Import shared(other("export 1"), Access::readOnly, stream);
+    for (const char* command : {"wrong", "stall", "fault", "signal"}) {
+        other(command);
+    }
+    shared.wait(stream);
+    EXPECT_NE(other("go"), "");
+    stream.synchronize();
+    Gpu::check(shared.blocks()[0].data, bytes, 1, stream.get());
+}
+
+TEST_F(SharingFaults, AWaitIsNotForTheSignalsOfOtherExports) {
+    const Part region("two");
+    const Stream stalled;
+    Gpu::Gate gate(stalled.get());
+    const Export first(region, Access::readOnly, stalled);
+    const Export second(region, Access::readOnly, Stream());
+    const Import opened(second.token(), Access::readOnly);
+    EXPECT_TRUE(gate.open());
 }
 
 TEST_F(SharingFaults, AReadOnlyImportCannotWrite) {

@@ -160,6 +160,7 @@ TEST_F(FreshSleepFaults, AResetWakesWhatSleepsAndItsBlocksCanBeFreed) {
         const Part region("lost");
         Bytes block(mebi, region);
         region.sleep();
+        EXPECT_CUDA(cudaSetDevice(0)); // Or the runtime has no context to reset.
         EXPECT_CUDA(cudaDeviceReset());
         EXPECT_FALSE(region.asleep());
         EXPECT_EQ(region.statistics().savedBytes, 0U);

@@ -97,6 +97,13 @@ TEST(Region, ItsBlocksOutliveItAndThenNothingOfItStays) {
     EXPECT_EQ(whole.pool().metadataBytes(), records);
 }
 
+TEST(Region, LargePagesAreOneForEachLargeBlockAndHoldNoMore) {
+    const Region region("weights", DryRun(), Backing::largePages);
+    const std::array blocks{Bytes<Region<DryRun>>(301 * mebi, region), Bytes<Region<DryRun>>(1501 * mebi, region)};
+    EXPECT_EQ(region.statistics().mappings, 3U);
+    EXPECT_EQ(region.statistics().heldBytes, 1802 * mebi);
+}
+
 TEST(Region, WhatCannotBeIsRefusedWithItsReason) {
     EXPECT_THAT([] { return Region<Cpu>(""); }, ThrowsMessage<std::invalid_argument>(HasSubstr("name")));
     EXPECT_THAT([] { return Region("plain", Cpu(), Backing::segments); },
@@ -150,10 +157,70 @@ TEST(Sleep, APoolWakesOnlyTheRegionsThatSleptWithIt) {
     EXPECT_EQ(whole.statistics().heldBytes, 12 * mebi);
 }
 
+TEST(Sleep, RegionsThatComeOrGoMeanwhileWakeWithTheirPool) {
+    const DryRun whole;
+    std::optional<Region<DryRun>> dropped(std::in_place, "dropped", whole);
+    void* block = dropped->allocate(2 * mebi);
+    dropped->sleep();
+    dropped.reset();
+    whole.sleep();
+    const Region late("late", whole);
+    EXPECT_THROW(std::ignore = late.allocate(8), std::logic_error);
+    whole.wake();
+    EXPECT_FALSE(late.asleep());
+    EXPECT_EQ(whole.statistics().heldBytes, 2 * mebi);
+    whole.deallocate(block, 2 * mebi);
+}
+
+TEST(Sleep, AFailedWakeNamesTheRegionWhoseLimitIsInTheWay) {
+    const DryRun whole;
+    const Region region("tight", whole);
+    const Bytes<Region<DryRun>> block(64 * mebi, region);
+    whole.sleep();
+    region.setLimit(32 * mebi);
+    EXPECT_THAT([&] { whole.wake(); },
+                ThrowsMessage<OutOfMemory>(AllOf(HasSubstr("tight"), HasSubstr("limit 33554432"))));
+}
+
+TEST(Sleep, ADiscardThatThrowsLosesNothingAndCopiesGoWithTheirPools) {
+    inFreshProcess([] {
+        const Region<Cpu> region("guest");
+        Bytes<Cpu> own(2 * mebi);
+        const Bytes<Region<Cpu>> other(2 * mebi, region);
+        fill(own, 7);
+        Cpu().sleep();
+        region.wake();
+        region.pool().keepAwake();
+        EXPECT_THROW(Cpu().sleep(Contents::discard), std::logic_error);
+        region.pool().letSleep();
+        Cpu().sleep();
+        Cpu().wake(HostCopy::keep);
+        EXPECT_EQ(own(mebi), 7);
+        Cpu().wake();
+        EXPECT_EQ(Cpu().statistics().savedBytes, 0U);
+        Cpu().sleep();
+        Cpu().sleep(Contents::discard);
+        EXPECT_EQ(Cpu().statistics().savedBytes, 0U);
+    });
+}
+
+TEST(Sleep, HolesGetNoMemoryOnWakingHoweverLargeThePagesWere) {
+    const Region region("sparse", DryRun());
+    std::vector<Bytes<Region<DryRun>>> blocks;
+    std::generate_n(std::back_inserter(blocks), 4096, [&] { return Bytes<Region<DryRun>>(2 * mebi, region); });
+    region.sleep();
+    region.wake();
+    std::erase_if(blocks, [index = 0](const auto& /*block*/) mutable { return index++ % 32 != 0; });
+    region.sleep();
+    region.wake();
+    EXPECT_EQ(region.statistics().heldBytes, 256 * mebi);
+    EXPECT_NO_THROW(region.pool().validate());
+}
+
 TEST(Sleep, TheHostHoldsTheLiveBytesAndKeepsThemOnlyIfAsked) {
     const Region<Cpu> region("sparse");
-    std::vector<Bytes<Region<Cpu>>> blocks(256);
-    std::ranges::generate(blocks, [&] { return Bytes<Region<Cpu>>(128 * kibi, region); });
+    std::vector<Bytes<Region<Cpu>>> blocks;
+    std::generate_n(std::back_inserter(blocks), 256, [&] { return Bytes<Region<Cpu>>(128 * kibi, region); });
     for (std::size_t index = 0; index < blocks.size(); index += 2) {
         blocks[index] = Bytes<Region<Cpu>>(0, region);
     }

@@ -1,6 +1,5 @@
 // Simulated memory, and copies.
-#include <Mila/Compute/Platform/Socket.hpp>
-#include <Mila/Compute/Pool/Address.hpp>
+#include <Mila/Compute/Sharing/Signals.hpp>
 #include <SimulatedCuda/Machine.hpp>
 
 #include <fcntl.h>
@@ -315,14 +314,15 @@ void Machine::releaseRegion(std::uintptr_t address) {
     }
 }
 
-// It leaves out what the library keeps to wait with: a few bytes with each context, and a page for each other process.
+// It leaves out what the library keeps to wait with: a few bytes with each context, and the signals of each other
+// process.
 Machine::Holdings Machine::holdings() {
     const Unobserved unobserved;
     const std::scoped_lock lock(mutex);
     Holdings all{devices[0].used + devices[1].used + hostBytes, regions.size() + reservations.size() + pages.size()};
     for (const auto& [address, region] : regions) {
         if ((region.kind == Kind::hostAllocated && region.bytes <= 8) ||
-            (region.kind == Kind::registered && region.bytes == 4096)) {
+            (region.kind == Kind::registered && region.bytes == Mila::Dnn::Compute::Detail::signalBytes)) {
             all = {all.bytes - region.bytes, all.objects - 1};
         }
     }
@@ -400,6 +400,10 @@ void addMemoryFunctions(Driver& cu) {
             const Region* region = machine().regionOf(address);
             if (region != nullptr && attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
                 return *static_cast<CUdeviceptr*>(out) = address, CUDA_SUCCESS;
+            }
+            if (region != nullptr && attribute == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) {
+                return *static_cast<CUdeviceptr*>(out) = std::prev(machine().regions.upper_bound(address))->first,
+                       CUDA_SUCCESS;
             }
             return region != nullptr ? (*static_cast<int*>(out) = region->device, CUDA_SUCCESS)
                                      : CUDA_ERROR_INVALID_VALUE;

@@ -213,6 +213,17 @@ void addStreamFunctions(Driver& cu) {
             return machine().runPromptWork(), result;
         });
     };
+    cu.StreamAddCallback = [](CUstream stream, CUstreamCallback function, void* argument, unsigned /*flags*/) {
+        using Call = std::pair<CUstreamCallback, void*>;
+        auto bound = (ScarceMemory::Exemption(), std::make_unique<Call>(function, argument));
+        const auto run = [](void* own) {
+            const std::unique_ptr<Call> call(static_cast<Call*>(own));
+            call->first(nullptr, CUDA_SUCCESS, call->second);
+        };
+        const CUresult result = functions().LaunchHostFunc(stream, run, bound.get());
+        std::ignore = result == CUDA_SUCCESS ? bound.release() : nullptr;
+        return result;
+    };
     cu.StreamWaitValue32 = [](CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/) {
         return unlessHeldUp([=] {
             require(machine().regionOf(address) != nullptr, "a stream waits on memory that the device cannot reach");

@@ -16,6 +16,7 @@ class Statistics(NamedTuple):
     peak_held: int
 
 
+_LONGEST_NAME = 4096
 _named: dict[str, object] = {}
 users: set[str] = set()  # The libraries that allocate from the pools.
 
@@ -53,10 +54,10 @@ def region(name: str | None, *, segments: bool = False) -> contextlib._Generator
     from mila_compute._core import open_region
 
     if not users:
-        raise RuntimeError("a region needs use_in_pytorch(), use_in_cupy() or MILA_COMPUTE_ENABLE=1 first")
+        raise RuntimeError("neither PyTorch nor CuPy uses the pool yet: import one, and switch it over")
     if name is not None:
-        if not name:
-            raise ValueError("a region's name must not be empty")
+        if not 0 < len(name.encode()) <= _LONGEST_NAME:
+            raise ValueError(f"a region's name must have 1 to {_LONGEST_NAME} bytes")
         _named[name] = open_region(name, segments)
     return inside(_find(name))
 

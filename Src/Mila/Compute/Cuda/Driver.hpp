@@ -72,6 +72,7 @@ namespace Mila::Dnn::Compute::Detail {
     X(PointerGetAttribute, 4000)              \
     X(PointerGetAttributes, 7000)             \
     X(MemcpyAsync, 4000)                      \
+    X(StreamAddCallback, 5000)                \
     X(StreamCreateWithPriority, 5050)         \
     X(StreamDestroy, 4000)                    \
     X(StreamGetCaptureInfo, 12030)            \

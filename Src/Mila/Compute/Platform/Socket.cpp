@@ -1,5 +1,4 @@
 #include <Mila/Compute/Platform/Socket.hpp>
-#include <Mila/Compute/Platform/System.hpp>
 
 #include <fcntl.h>
 #include <poll.h>
@@ -75,9 +74,9 @@ struct Envelope {
     msghdr header{};
 };
 
-Descriptor newPageFile() {
+Descriptor newMemoryFile(std::size_t bytes) {
     Descriptor file = opened(memfd_create("mila-compute", MFD_CLOEXEC), "make shared memory");
-    if (ftruncate(file.get(), pageBytes) != 0) {
+    if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
         failTo("make shared memory");
     }
     return file;
@@ -93,16 +92,17 @@ Descriptor::~Descriptor() {
 
 Descriptor Descriptor::duplicate() const { return opened(fcntl(number_, F_DUPFD_CLOEXEC, 0), "copy a descriptor"); }
 
-CommonPage::CommonPage() : CommonPage(newPageFile()) {}
+CommonMemory::CommonMemory(std::size_t bytes) : CommonMemory(newMemoryFile(bytes), bytes) {}
 
-CommonPage::CommonPage(Descriptor file)
-    : file_(std::move(file)), start_(mmap(nullptr, pageBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0)) {
+CommonMemory::CommonMemory(Descriptor file, std::size_t bytes)
+    : file_(std::move(file)), bytes_(bytes),
+      start_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0)) {
     if (start_ == MAP_FAILED) {
         failTo("map shared memory");
     }
 }
 
-CommonPage::~CommonPage() { munmap(start_, pageBytes); }
+CommonMemory::~CommonMemory() { munmap(start_, bytes_); }
 
 std::unique_ptr<Socket> Socket::listen(const std::string& name) {
     auto made = std::make_unique<Socket>(newSocket());

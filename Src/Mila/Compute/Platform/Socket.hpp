@@ -29,20 +29,21 @@ private:
     int number_;
 };
 
-/// One page of memory, which another process maps by its descriptor. It starts as zeros.
-class CommonPage {
+/// Memory that another process maps by its descriptor. It starts as zeros.
+class CommonMemory {
 public:
-    CommonPage();
-    explicit CommonPage(Descriptor file);
-    CommonPage(const CommonPage&) = delete;
-    CommonPage& operator=(const CommonPage&) = delete;
-    ~CommonPage();
+    explicit CommonMemory(std::size_t bytes);
+    CommonMemory(Descriptor file, std::size_t bytes);
+    CommonMemory(const CommonMemory&) = delete;
+    CommonMemory& operator=(const CommonMemory&) = delete;
+    ~CommonMemory();
 
     [[nodiscard]] void* start() const noexcept { return start_; }
     [[nodiscard]] const Descriptor& file() const noexcept { return file_; }
 
 private:
     Descriptor file_;
+    std::size_t bytes_;
     void* start_;
 };
 
@@ -50,7 +51,8 @@ private:
 /// so that a hang-up means that the process itself has gone.
 class Socket {
 public:
-    static constexpr std::size_t mostDescriptors = 64; ///< In one message.
+    /// In one message. With 64 the system must enlarge both processes' tables of files, which takes 30 ms.
+    static constexpr std::size_t mostDescriptors = 8;
 
     struct Message {
         std::vector<std::uint8_t> bytes;

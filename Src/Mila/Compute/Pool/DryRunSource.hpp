@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Pool/Backing.hpp>
 #include <Mila/Compute/Pool/PageSource.hpp>
 
 #include <memory>
@@ -10,11 +11,10 @@ namespace Mila::Dnn::Compute {
 /// Addresses with no memory behind them. It counts the driver calls that a GPU would get.
 class DryRunSource final : public PageSource {
 public:
-    DryRunSource() : DryRunSource(Layout::stitchedRange, std::make_shared<std::atomic<Address>>(firstAddress())) {}
+    DryRunSource() : DryRunSource(Backing::pages, std::make_shared<std::atomic<Address>>(firstAddress())) {}
 
     /// For a region: its addresses lie apart from those of its parent's source.
-    DryRunSource(const DryRunSource& parent, bool inSegments)
-        : DryRunSource(inSegments ? Layout::segments : Layout::stitchedRange, parent.next_) {}
+    DryRunSource(const DryRunSource& parent, Backing backing) : DryRunSource(backing, parent.next_) {}
 
     Address reserve(std::size_t bytes) override {
         countCalls();
@@ -35,10 +35,11 @@ public:
 private:
     static constexpr std::size_t capacity = std::size_t{1} << 44;
 
-    DryRunSource(Layout layout, std::shared_ptr<std::atomic<Address>> next) noexcept
-        : PageSource({.layout = layout,
+    DryRunSource(Backing backing, std::shared_ptr<std::atomic<Address>> next) noexcept
+        : PageSource({.layout = backing == Backing::segments ? Layout::segments : Layout::stitchedRange,
                       .capacity = capacity,
-                      .sleep = layout == Layout::segments ? Sleep::never : Sleep::empty}),
+                      .sleep = Sleep::empty,
+                      .largePages = backing == Backing::largePages}),
           next_(std::move(next)) {}
 
     // Above any real address, so that touching one faults. Each dry run has its own, since one may sleep.

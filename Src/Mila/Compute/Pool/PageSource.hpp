@@ -41,6 +41,7 @@ public:
         /// Must have returned before the pages below `end` are touched.
         std::function<void(Address end)> prepare = [](Address /*end*/) {};
         Progress progress{};
+        bool toNewPages = false; ///< The host's side has yet to be touched, and is slower than any link.
     };
 
     /// What a pool must know of its source.
@@ -51,6 +52,7 @@ public:
         bool releaseWaits = false; ///< `unreserve` waits for all work.
         bool lostInFork = false; ///< A forked child cannot use the source, and never calls it.
         Sleep sleep = Sleep::never;
+        bool largePages = false; ///< Each growth is one page, if that can be.
     };
 
     explicit PageSource(Shape shape) noexcept : shape_(shape) {}

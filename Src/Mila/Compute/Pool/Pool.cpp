@@ -31,7 +31,9 @@ PoolName nameOf(const Pool::Settings& settings, const PageSource& source) {
     }
     const std::string& memory = settings.parent->name();
     return {fmt::format("region \"{}\" of {}", settings.name, memory), memory, settings.name, Timeline::uniqueNumber(),
-            source.shape().layout == PageSource::Layout::segments};
+            source.shape().layout == PageSource::Layout::segments ? Backing::segments
+            : source.shape().largePages                           ? Backing::largePages
+                                                                  : Backing::pages};
 }
 
 // The heap's bins end above this.

@@ -202,6 +202,7 @@ public:
 private:
     friend class Detail::ForkGuard;
     using Lane = Detail::Lane;
+    struct SleepingRegions;
 
     /// Why calls must take the slow path.
     enum Diversion : std::uint8_t { recorded = 1, sleeping = 2, forGood = 4 };
@@ -226,7 +227,6 @@ private:
     bool trimRelatives(std::size_t bytes);
     void dropClosedRegions();
     void addCounts(MemoryStatistics& sum) const noexcept;
-    template <class Action> auto withSleepers(const Action& action);
     void checkAwake() const;
     void divert(Diversion reason, bool on) noexcept;
     void noteAllocation(Lane& lane, void* pointer, std::size_t bytes, const Timeline& timeline);

@@ -22,9 +22,11 @@ Pool::Settings Pool::forRegion(std::string name) {
 
 void Pool::addRegion(const std::shared_ptr<Pool>& region) {
     ensure(region->parent_ == this, "a region is made for its parent");
-    if (const PageWatcher watcher = regions_->add(region)) {
-        region->watchPages(watcher);
-    }
+    sleeper_.addRegion(region->sleeper_, [&] {
+        if (const PageWatcher watcher = regions_->add(region)) {
+            region->watchPages(watcher);
+        }
+    });
 }
 
 std::shared_ptr<Pool> Pool::openRegion(std::string name, std::unique_ptr<PageSource> source) {
@@ -41,10 +43,8 @@ void Pool::close() noexcept {
     try {
         const ScopeExit atEnd([this] { record(PoolEvent::closed), closed_ = true; });
         if (!lost_) {
-            if (!asleep() && sleeper_.savedBytes() != 0) {
-                wake(HostCopy::release, {});
-            }
             reclaimer_.trim();
+            sleeper_.leaveToParent();
         }
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): its parent's next trim meets it, and can say so.
     }
@@ -92,23 +92,36 @@ void Pool::abandon() {
     });
 }
 
-template <class Action> auto Pool::withSleepers(const Action& action) {
-    const auto regions = regions_->all();
-    std::vector sleepers{&sleeper_};
-    std::ranges::transform(regions, std::back_inserter(sleepers), [](const auto& region) { return &region->sleeper_; });
-    return action(sleepers);
-}
+/// A pool's regions, as its sleeper asks for them. They live as long as this does.
+struct Pool::SleepingRegions {
+    std::vector<Sleeper*> operator()() {
+        std::vector<Sleeper*> sleepers;
+        regions = pool.regions_->all();
+        std::ranges::transform(regions, std::back_inserter(sleepers),
+                               [](const auto& region) { return &region->sleeper_; });
+        return sleepers;
+    }
+
+    Pool& owner(const Sleeper* sleeper) const {
+        const auto region = std::ranges::find(regions, sleeper, [](const auto& each) { return &each->sleeper_; });
+        return region != regions.end() ? **region : pool;
+    }
+
+    Pool& pool;
+    Regions::Snapshot regions{nullptr};
+};
 
 void Pool::sleep(Contents contents, const Progress& progress) {
-    withSleepers([&](const auto& sleepers) { Sleeper::sleep(sleepers, contents, progress); });
+    SleepingRegions regions{*this};
+    sleeper_.sleep(std::ref(regions), contents, progress);
     record(PoolEvent::slept);
 }
 
 void Pool::wake(HostCopy copy, const Progress& progress) {
-    const auto attempt = [&](const auto& sleepers) { return Sleeper::wake(sleepers, copy, progress); };
-    for (bool relativesTrimmed = false; const std::size_t needed = withSleepers(attempt);) {
-        if (!makeRoom(needed, relativesTrimmed)) {
-            throwOutOfMemory(needed);
+    SleepingRegions regions{*this};
+    for (bool relativesTrimmed = false; const auto shortage = sleeper_.wake(std::ref(regions), copy, progress);) {
+        if (Pool& member = regions.owner(shortage->pool); !member.makeRoom(shortage->bytes, relativesTrimmed)) {
+            member.throwOutOfMemory(shortage->bytes);
         }
     }
     record(PoolEvent::woke);
@@ -178,7 +191,7 @@ void Pool::resetPeaks() {
 
 std::size_t Pool::heldBytes(std::uint64_t partition) {
     std::size_t bytes = 0;
-    forEachMember([&](Pool& member) { bytes += member.asleep() ? 0 : member.partitions_.bytesOf(partition); });
+    forEachMember([&](Pool& member) { bytes += member.partitions_.bytesOf(partition); });
     return bytes;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Platform/Abi.hpp>
+#include <Mila/Compute/Pool/Backing.hpp>
 
 #include <cstdint>
 #include <string>
@@ -13,7 +13,7 @@ struct PoolName {
     std::string memory; ///< The same, or for a region its parent's.
     std::string region{}; ///< Empty unless it is a region.
     std::uint64_t number = 0; ///< Tells regions of one name apart.
-    bool inSegments = false;
+    Backing backing = Backing::pages;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -147,7 +147,7 @@ std::string Recorder::Session::regionField(const PoolName& pool) {
     if (!regions.contains(pool.number)) {
         const std::size_t memory = numberOf('m', pools, pool.memory);
         unwritten += fmt::format("r {} {} {} {}\n", regions[pool.number] = ++regionsNamed, memory,
-                                 pool.inSegments ? "segments" : "pages", quote(pool.region));
+                                 backingNames.at(static_cast<std::size_t>(pool.backing)), quote(pool.region));
     }
     return fmt::format(" {}", regions[pool.number]);
 }

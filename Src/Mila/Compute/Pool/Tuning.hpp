@@ -44,6 +44,9 @@ inline constexpr std::size_t usualPageBytes = 6 * mebibyte;
 inline constexpr std::size_t largestPageBytes = 32 * mebibyte;
 inline constexpr std::size_t mostLargestPages = 32768; ///< Beyond 1 TiB, as in a dry run, the records would matter.
 
+/// The same where large pages are asked for. Another process takes about 0.1 ms to open a page, whatever its size.
+inline constexpr std::size_t largePageBytes = 1024 * mebibyte;
+
 /// A heap grows by at least this share of itself, so that a run of small requests does not call the driver for each.
 inline constexpr std::size_t growthShareForPages = 1024;
 inline constexpr std::size_t growthShareForSegments = 64;
@@ -179,8 +182,8 @@ inline constexpr std::size_t busyShareOfFirstStitch = 4;
 
 // Sleep
 
-/// Pages that are full are joined while they sleep, up to this share of the pool. The link carries a 2 MiB page in
-/// less time than the driver takes to make it.
+/// Pages that are nearly full are joined before they wake, up to this share of the pool. The link carries a 2 MiB page
+/// in less time than the driver takes to make it.
 inline constexpr std::size_t joinedPageShareOfPool = 32;
 
 /// A hole under this size crosses the link with its neighbours: starting a transfer takes as long.

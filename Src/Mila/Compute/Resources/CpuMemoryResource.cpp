@@ -84,7 +84,7 @@ CpuMemoryResource::CpuMemoryResource() : HostResource(processWide<CpuPool>().poo
 
 std::shared_ptr<Pool> CpuMemoryResource::openRegion(std::string name, Backing backing) const {
     if (backing != Backing::pages) {
-        throw std::invalid_argument("a region of CPU memory cannot be made of cudaMalloc segments");
+        throw std::invalid_argument("large pages and cudaMalloc segments are for regions of device memory");
     }
     return pool().openRegion(std::move(name), std::make_unique<SystemPages>());
 }

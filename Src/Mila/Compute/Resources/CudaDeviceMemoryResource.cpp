@@ -11,12 +11,13 @@ using namespace Detail;
 /// Pages of virtual memory. They outlive a reset, so they are released whether or not the context lives.
 class VirtualPages final : public CudaSource {
 public:
-    explicit VirtualPages(const CudaDeviceProps& props)
+    explicit VirtualPages(const CudaDeviceProps& props, bool largePages = false)
         : CudaSource({.layout = Layout::stitchedRange,
                       .granularity = granularity(props),
                       .capacity = props.totalGlobalMem,
                       .lostInFork = true,
-                      .sleep = Sleep::withContents}),
+                      .sleep = Sleep::withContents,
+                      .largePages = largePages}),
           kind_(shareable(props)), readers_{readWrite(props.ordinal)} {}
 
     Address reserve(std::size_t bytes) override {
@@ -158,8 +159,9 @@ CudaDeviceMemoryResource::CudaDeviceMemoryResource(int device)
 // Pages even in the checking mode, so that a program which sleeps or shares can be checked.
 std::shared_ptr<CudaPool> CudaDeviceMemoryResource::openRegion(std::string name, Backing backing) const {
     const CudaDeviceProps& props = CudaDeviceProps::of(device());
-    if (backing == Backing::pages && props.supportsVirtualMemory()) {
-        return cuda().openRegion(std::move(name), std::make_unique<VirtualPages>(props));
+    if (backing != Backing::segments && props.supportsVirtualMemory()) {
+        return cuda().openRegion(std::move(name),
+                                 std::make_unique<VirtualPages>(props, backing == Backing::largePages));
     }
     return cuda().openRegion(std::move(name), std::make_unique<DeviceSegments>(props));
 }

@@ -26,6 +26,12 @@ Pool::Settings onDevice(Pool::Settings settings, int device) {
     return settings;
 }
 
+void admitTo(const Pool& pool, int peer, bool toSegments) {
+    if (toSegments || pool.canExtend()) {
+        static_cast<CudaSource&>(pool.source()).allowPeer(peer);
+    }
+}
+
 /// What a call's stream means to one device's pool.
 struct Meaning {
     Meaning(const StreamRef& stream, const Context& pool) : named(ResolvedStream::of(stream, pool)) {
@@ -130,9 +136,8 @@ std::shared_ptr<CudaPool> CudaPool::openRegion(std::string name, std::unique_ptr
         std::make_shared<CudaPool>(device_, Recipe{pool_.forRegion(std::move(name)), std::move(source)}, this);
     const std::scoped_lock lock(peersMutex_);
     for (const auto [peer, toSegments] : peers_) {
-        if (region->pool_.canExtend() || (toSegments && (enter(), true))) {
-            region->source_->allowPeer(peer);
-        }
+        toSegments ? void(enter()) : void();
+        admitTo(region->pool_, peer, toSegments);
     }
     pool_.addRegion({region, &region->pool_});
     return region;
@@ -312,11 +317,7 @@ void CudaPool::allowPeer(int peer) {
 void CudaPool::admit(int peer, bool toSegments) {
     const std::scoped_lock lock(peersMutex_);
     peers_[peer] |= toSegments;
-    pool_.forEachMember([&](const Pool& member) {
-        if (toSegments || member.canExtend()) {
-            static_cast<CudaSource&>(member.source()).allowPeer(peer);
-        }
-    });
+    pool_.forEachMember([=](const Pool& member) { admitTo(member, peer, toSegments); });
 }
 
 void CudaPool::allowPeersAsCudaMallocWould() {

@@ -92,19 +92,21 @@ public:
         ScopeExit drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
         feedLink();
         std::size_t reported = 0;
-        runOnThreads(std::min(threadsFor(bytes_), threadsForLink), failed_, [&](std::size_t thread) {
-            const ContextScope inThread(*channel_->context);
-            // The first thread stays to the end. The others go when the link alone has work left.
-            while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
-                feedLink();
-                if (!copySlice()) {
-                    std::this_thread::yield();
-                }
-                if (const std::size_t done = linked_; thread == 0 && progress && done > reported && done < slices_) {
-                    progress((reported = done) * sliceBytes, bytes_);
-                }
-            }
-        });
+        runOnThreads(std::min(threadsFor(bytes_), legs_->transfer->toNewPages ? unbounded : threadsForLink), failed_,
+                     [&](std::size_t thread) {
+                         const ContextScope inThread(*channel_->context);
+                         // The first thread stays to the end. The others go when the link alone has work left.
+                         while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
+                             feedLink();
+                             if (!copySlice()) {
+                                 std::this_thread::yield();
+                             }
+                             if (const std::size_t done = linked_;
+                                 thread == 0 && progress && done > reported && done < slices_) {
+                                 progress((reported = done) * sliceBytes, bytes_);
+                             }
+                         }
+                     });
         drain.cancel();
     }
 
@@ -131,9 +133,10 @@ private:
 
     void feedLink() {
         const std::unique_lock lock(linkMutex_, std::try_to_lock);
-        if (!lock) {
+        if (!lock || linkBroken_) {
             return;
         }
+        linkBroken_ = true; // Until the end, or another thread would send a run whose pages could not be prepared.
         for (; runsEnded_ < runsSent_ && channel_->ended[runsEnded_ % runsInFlight].ready(); ++runsEnded_) {
             linked_ = runEnds_[runsEnded_ % runsInFlight];
         }
@@ -146,6 +149,7 @@ private:
             const std::size_t longest = std::clamp<std::size_t>((slices_ - sent_) / 4, 2, longestRun);
             send(std::min({ready - sent_, longest, ringSlices - sent_ % ringSlices}));
         }
+        linkBroken_ = false;
     }
 
     void send(std::size_t count) {
@@ -167,6 +171,7 @@ private:
     std::array<std::atomic<std::size_t>, ringSlices> copiedUpTo_{}; ///< One past the slot's last copied slice.
 
     std::mutex linkMutex_; ///< Guards the rest.
+    bool linkBroken_ = false;
     std::size_t copied_ = 0;
     std::size_t sent_ = 0;
     std::size_t runsSent_ = 0;

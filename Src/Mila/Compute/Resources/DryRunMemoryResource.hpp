@@ -30,7 +30,7 @@ private:
 
     [[nodiscard]] std::shared_ptr<Pool> openRegion(std::string name, Backing backing) const {
         const auto& own = static_cast<const DryRunSource&>(pool().source());
-        return pool().openRegion(std::move(name), std::make_unique<DryRunSource>(own, backing == Backing::segments));
+        return pool().openRegion(std::move(name), std::make_unique<DryRunSource>(own, backing));
     }
 
     explicit DryRunMemoryResource(std::shared_ptr<Pool> pool) noexcept : HostResource(*pool), owned_(std::move(pool)) {}

@@ -25,12 +25,6 @@ template <class R> Pool::Settings poolSettings(std::string name) {
     return settings;
 }
 
-/// What a region's memory is made of.
-enum class Backing : std::uint8_t {
-    pages,
-    segments ///< Plain `cudaMalloc` memory, for consumers that take nothing else. It can neither sleep nor be exported.
-};
-
 template <class R> class Region;
 
 /// A cheap handle on a pool. Copies share it, and blocks outlive the handle that made them.

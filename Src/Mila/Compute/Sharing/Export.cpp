@@ -9,7 +9,7 @@ namespace {
 std::shared_ptr<Offer> publishOffer(const CudaResource& resource, std::shared_ptr<Pool> pool, std::vector<Span> blocks,
                                     Access access, const StreamRef& stream, std::string note) {
     auto offer = std::make_shared<Offer>(resource, std::move(pool), std::move(blocks), access, stream, std::move(note));
-    processWide<OwnSignals>().signal(stream, resource.device());
+    processWide<OwnSignals>().signal(offer->line, stream, resource.device());
     processWide<ShareServer>().publish(offer);
     return offer;
 }
@@ -48,12 +48,13 @@ Offer& Export::offer() const {
 
 std::string Export::token() const { return offer().token.text(); }
 std::size_t Export::imports() const { return offer().guests().size(); }
-bool Export::wasOpened() const { return offer().wasOpened(); }
-void Export::signal(const StreamRef& stream) const { processWide<OwnSignals>().signal(stream, offer().context.device); }
+void Export::signal(const StreamRef& stream) const {
+    processWide<OwnSignals>().signal(offer().line, stream, offer().context.device);
+}
 
 void Export::wait(const StreamRef& stream) const {
     for (const auto& guest : offer().guests()) {
-        guest->wait(stream, offer().context.device);
+        guest.wait(stream, offer().context.device);
     }
 }
 

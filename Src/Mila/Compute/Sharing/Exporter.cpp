@@ -37,7 +37,7 @@ std::shared_ptr<Exporter> Exporter::of(std::uint64_t process) {
     std::thread([made] {
         System::leaveSignalsToOthers();
         made->channel_.socket().awaitHangUp();
-        made->signals().release();
+        made->signals()->release();
     }).detach();
     const std::scoped_lock lock(all.mutex);
     all.known[process] = made;

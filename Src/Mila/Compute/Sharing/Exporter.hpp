@@ -17,7 +17,7 @@ public:
     /// Sends a request, runs `meanwhile`, and returns the answer. Throws `SharingError` for a refusal.
     Message ask(nlohmann::json request, const std::function<void()>& meanwhile = [] {});
 
-    [[nodiscard]] PeerSignals& signals() const noexcept { return *channel_.signals(); }
+    [[nodiscard]] const std::shared_ptr<PeerSignals>& signals() const noexcept { return channel_.signals(); }
 
 private:
     std::mutex mutex_; ///< Held from a request to its answer.

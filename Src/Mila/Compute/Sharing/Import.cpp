@@ -13,7 +13,7 @@ namespace Detail {
 /// An export's pages, side by side in one range of addresses.
 class ImportedMemory {
 public:
-    explicit ImportedMemory(std::shared_ptr<Exporter> from) noexcept : exporter(std::move(from)) {}
+    explicit ImportedMemory(std::shared_ptr<Exporter> from) : exporter(std::move(from)) {}
     ImportedMemory(const ImportedMemory&) = delete;
     ImportedMemory& operator=(const ImportedMemory&) = delete;
 
@@ -38,8 +38,10 @@ public:
 
     /// If it throws, the destructor undoes what it did.
     void open(const Token& token, Access access) {
-        const auto offer = exporter->ask({{"open", token.secret}, {"writes", access == Access::readWrite}}).fields;
+        const auto offer =
+            exporter->ask({{"open", token.secret}, {"writes", access == Access::readWrite}, {"line", line}}).fields;
         id_ = offer.at("id");
+        exportersLine = {exporter->signals(), offer.at("line")};
         device = ordinalOf(offer.at("device"));
         note.assign(offer.at("note").get_binary().begin(), offer.at("note").get_binary().end());
         const std::vector<Span> pages = spansOf(offer.at("pages"));
@@ -53,6 +55,8 @@ public:
     }
 
     std::shared_ptr<Exporter> exporter;
+    SignalLine line = processWide<OwnSignals>().nextLine();
+    PeerLine exportersLine;
     int device = 0;
     std::string note;
     std::vector<Import::Block> blocks;
@@ -150,8 +154,10 @@ const ImportedMemory& Import::memory() const {
 std::span<const Import::Block> Import::blocks() const { return memory().blocks; }
 const std::string& Import::note() const { return memory().note; }
 int Import::device() const { return memory().device; }
-void Import::signal(const StreamRef& stream) const { processWide<OwnSignals>().signal(stream, device()); }
-void Import::wait(const StreamRef& stream) const { memory().exporter->signals().wait(stream, device()); }
+void Import::signal(const StreamRef& stream) const {
+    processWide<OwnSignals>().signal(memory().line, stream, device());
+}
+void Import::wait(const StreamRef& stream) const { memory().exportersLine.wait(stream, device()); }
 
 void* Import::placeOf(Address origin) const {
     const auto all = blocks();

@@ -21,8 +21,9 @@ private:
 
 Offer::Offer(const CudaResource& resource, std::shared_ptr<Pool> pool, std::vector<Span> offered, Access access,
              const StreamRef& stream, std::string text)
-    : blocks(std::move(offered)), note(std::move(text)), context(Context::primary(resource.device())), access_(access),
-      pool_(std::move(pool)), hold_(std::make_shared<Hold>()) {
+    : blocks(std::move(offered)), note(std::move(text)), context(Context::primary(resource.device())),
+      line(processWide<OwnSignals>().nextLine()), access_(access), pool_(std::move(pool)),
+      hold_(std::make_shared<Hold>()) {
     if (!pool_->canExtend()) {
         throw std::logic_error(pool_->name() + " cannot be exported: only device memory that is made of pages can");
     }
@@ -44,13 +45,12 @@ void Offer::checkContext() const {
     }
 }
 
-std::list<std::shared_ptr<PeerSignals>> Offer::guests() {
+std::list<PeerLine> Offer::guests() {
     const Mutex::Guard guard(mutex_);
     return guests_;
 }
 
-Offer::Guest::Guest(std::shared_ptr<Offer> offer, Access access, std::shared_ptr<PeerSignals> signals)
-    : offer_(std::move(offer)) {
+Offer::Guest::Guest(std::shared_ptr<Offer> offer, Access access, PeerLine signals) : offer_(std::move(offer)) {
     offer_->checkContext();
     if (access == Access::readWrite && offer_->access_ == Access::readOnly) {
         throw SharingError(SharingError::Cause::refused, "the export is read-only, and cannot be opened for writing");
@@ -60,7 +60,6 @@ Offer::Guest::Guest(std::shared_ptr<Offer> offer, Access access, std::shared_ptr
     pages_ = offer_->pool_->mappingsOf(offer_->blocks);
     const Mutex::Guard guard(offer_->mutex_);
     place_ = offer_->guests_.insert(offer_->guests_.end(), std::move(signals));
-    offer_->opened_ = true;
     rollback.cancel();
 }
 

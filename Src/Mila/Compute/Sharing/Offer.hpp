@@ -15,7 +15,7 @@ public:
     class Guest {
     public:
         /// Throws `SharingError`, or `std::logic_error` if the pool sleeps.
-        Guest(std::shared_ptr<Offer> offer, Access access, std::shared_ptr<PeerSignals> signals);
+        Guest(std::shared_ptr<Offer> offer, Access access, PeerLine signals);
         Guest(const Guest&) = delete;
         Guest& operator=(const Guest&) = delete;
         ~Guest();
@@ -27,7 +27,7 @@ public:
     private:
         std::shared_ptr<Offer> offer_;
         std::vector<Mapping> pages_;
-        std::list<std::shared_ptr<PeerSignals>>::iterator place_;
+        std::list<PeerLine>::iterator place_;
     };
 
     /// Holds the blocks, which lie in `pool`. Work on `stream` then follows what their earlier lives left queued.
@@ -38,12 +38,12 @@ public:
     ~Offer();
 
     /// One for each guest.
-    [[nodiscard]] std::list<std::shared_ptr<PeerSignals>> guests();
-    [[nodiscard]] bool wasOpened() const noexcept { return opened_; }
+    [[nodiscard]] std::list<PeerLine> guests();
 
     const std::vector<Span> blocks; ///< In order of address.
     const std::string note;
     const Context& context;
+    const SignalLine line;
     Token token; ///< Set as it is published.
 
 private:
@@ -54,9 +54,8 @@ private:
     Access access_;
     std::shared_ptr<Pool> pool_;
     std::shared_ptr<Hold> hold_;
-    std::atomic<bool> opened_{false};
     Mutex mutex_;
-    std::list<std::shared_ptr<PeerSignals>> guests_ MILA_GUARDED_BY(mutex_);
+    std::list<PeerLine> guests_ MILA_GUARDED_BY(mutex_);
 };
 
 } // namespace Mila::Dnn::Compute::Detail

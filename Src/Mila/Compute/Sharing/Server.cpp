@@ -58,11 +58,14 @@ private:
 
     Message open(const nlohmann::json& request) {
         const Access access = request.at("writes").get<bool>() ? Access::readWrite : Access::readOnly;
-        const auto entry =
-            guests_.try_emplace(++opens_, server_->find(request.at("open")), access, channel_.signals()).first;
+        const auto entry = guests_
+                               .try_emplace(++opens_, server_->find(request.at("open")), access,
+                                            PeerLine{channel_.signals(), request.at("line")})
+                               .first;
         ScopeExit rollback([&] { guests_.erase(entry); });
         const Offer& offer = entry->second.offer();
         Message answer{{{"id", opens_},
+                        {"line", offer.line},
                         {"device", CudaDeviceProps::of(offer.context.device).uuid},
                         {"note", nlohmann::json::binary({offer.note.begin(), offer.note.end()})},
                         {"blocks", flatten(offer.blocks)},

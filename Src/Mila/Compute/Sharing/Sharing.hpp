@@ -53,9 +53,8 @@ public:
     /// One line of text. Keep it as secret as the memory.
     [[nodiscard]] std::string token() const;
 
-    /// How many `Import`s of it are open, and whether any has ever been.
+    /// How many `Import`s of it are open.
     [[nodiscard]] std::size_t imports() const;
-    [[nodiscard]] bool wasOpened() const;
 
     /// The next `wait` of another process follows the work that is queued on `stream` now.
     void signal(const StreamRef& stream = {}) const;

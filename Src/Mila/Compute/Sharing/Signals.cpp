@@ -2,7 +2,6 @@
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
-#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Sharing/Signals.hpp>
 
 #include <thread>
@@ -10,19 +9,24 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-/// The counts wrap around, as the device's comparison does.
-struct SignalCounts {
-    static SignalCounts& in(const System::CommonPage& page) noexcept {
-        return *static_cast<SignalCounts*>(page.start());
+constexpr int ageBits = 48; // Of a pending signal's key.
+
+/// One line's counts. They wrap around, as the device's comparison does.
+struct alignas(signalBytes / signalLines) SignalCounts {
+    static std::span<SignalCounts> in(const System::CommonMemory& memory) noexcept {
+        return {static_cast<SignalCounts*>(memory.start()), signalLines};
     }
 
     [[nodiscard]] bool hasPassed(std::uint32_t number) const noexcept {
         return static_cast<std::int32_t>(passed - number) >= 0;
     }
 
-    std::atomic<std::uint32_t> passed; ///< This signal has, and all before it. The device reads it at the page's start.
+    std::atomic<std::uint32_t> passed; ///< This signal has, and all before it. The device reads it.
     std::atomic<std::uint32_t> queued;
+    std::uint32_t begun; ///< For the owner, under its mutex.
 };
+
+static_assert(sizeof(SignalCounts) * signalLines == signalBytes);
 
 /// A stream that is not capturing, with its context current.
 struct SignalQueue {
@@ -46,78 +50,93 @@ OwnSignals::OwnSignals() {
     Context::onReset([this] { forgetDeadContexts(); });
 }
 
-// A signal is published only once it is queued. So every wait is for earlier work, and no two processes can wait for
-// each other.
-void OwnSignals::signal(const StreamRef& stream, int device) {
+// A signal is published only once it is queued, so every wait is for earlier work. Unlike a host function, a callback
+// runs after a fault too.
+void OwnSignals::signal(SignalLine line, const StreamRef& stream, int device) {
     if (!stream.usable()) {
         return synchronize({}, device);
     }
     const SignalQueue queue(stream, device);
+    SignalCounts& counts = SignalCounts::in(memory_)[line];
     const std::scoped_lock lock(queueing_);
-    std::uint64_t number = 0;
+    std::uint64_t key = 0;
     {
         const Mutex::Guard guard(mutex_);
-        pending_.emplace(last_ + 1, queue.context);
-        number = ++last_;
+        key = std::uint64_t{line} << ageBits | ++signals_;
+        pending_.emplace(key, Pending{counts.begun + 1, queue.context});
+        ++counts.begun;
     }
-    ScopeExit rollback([&] { pass(number); });
-    const auto passes = [](void* own) { processWide<OwnSignals>().pass(toAddress(own)); };
-    check(queue.scope->LaunchHostFunc(queue.handle, passes, toPointer(number)), "cuLaunchHostFunc");
+    ScopeExit rollback([&] { pass(key); });
+    const auto passes = [](CUstream /*stream*/, CUresult /*status*/, void* own) {
+        processWide<OwnSignals>().pass(toAddress(own));
+    };
+    check(queue.scope->StreamAddCallback(queue.handle, passes, toPointer(key), 0), "cuStreamAddCallback");
     rollback.cancel();
-    SignalCounts::in(page_).queued = static_cast<std::uint32_t>(number);
+    counts.queued = counts.begun;
 }
 
-void OwnSignals::pass(std::uint64_t number) noexcept {
+void OwnSignals::pass(std::uint64_t key) noexcept {
+    const std::uint64_t line = key >> ageBits;
+    SignalCounts& counts = SignalCounts::in(memory_)[line];
     const Mutex::Guard guard(mutex_);
-    pending_.erase(number);
-    SignalCounts::in(page_).passed = static_cast<std::uint32_t>(pending_.empty() ? last_ : pending_.begin()->first - 1);
+    pending_.erase(key);
+    const auto oldest = pending_.lower_bound(line << ageBits);
+    counts.passed =
+        oldest != pending_.end() && oldest->first >> ageBits == line ? oldest->second.number - 1 : counts.begun;
 }
 
 void OwnSignals::forgetDeadContexts() {
-    for (const auto& [number, context] : (Mutex::Guard(mutex_), std::map(pending_))) {
-        context->alive() ? void() : pass(number);
+    for (const auto& [key, signal] : (Mutex::Guard(mutex_), std::map(pending_))) {
+        signal.context->alive() ? void() : pass(key);
     }
 }
 
 PeerSignals::~PeerSignals() {
     if (registeredIn_ != nullptr) {
         awaitAllWork(); // A stream may have yet to come to its wait.
-        registeredIn_->dispose([page = page_] { return driver().MemHostUnregister(page->start()); });
+        registeredIn_->dispose([memory = memory_] { return driver().MemHostUnregister(memory->start()); });
     }
 }
 
-CUdeviceptr PeerSignals::pageOnDevice(const Context& context) {
+CUdeviceptr PeerSignals::memoryOnDevice(const Context& context) {
     const Mutex::Guard guard(mutex_);
     if (registeredIn_ == nullptr || !registeredIn_->alive()) {
-        check(driver().MemHostRegister(page_->start(), System::pageBytes,
+        check(driver().MemHostRegister(memory_->start(), signalBytes,
                                        CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
               "cuMemHostRegister");
         registeredIn_ = &context;
     }
     CUdeviceptr address = 0;
-    check(driver().MemHostGetDevicePointer(&address, page_->start(), 0), "cuMemHostGetDevicePointer");
+    check(driver().MemHostGetDevicePointer(&address, memory_->start(), 0), "cuMemHostGetDevicePointer");
     return address;
 }
 
-void PeerSignals::wait(const StreamRef& stream, int device) {
-    const SignalCounts& counts = SignalCounts::in(*page_);
+void PeerSignals::wait(SignalLine line, const StreamRef& stream, int device) {
+    const SignalCounts& counts = SignalCounts::in(*memory_)[line % signalLines];
+    awaited_ = true;
     const std::uint32_t wanted = counts.queued;
+    const auto over = [&] { return gone_ || counts.hasPassed(wanted); };
     if (stream.usable()) {
         const SignalQueue queue(stream, device);
-        if (!counts.hasPassed(wanted) && CudaDeviceProps::of(device).hostRegisterSupported != 0) {
-            return check(queue.scope->StreamWaitValue32(queue.handle, pageOnDevice(*queue.context), wanted,
-                                                        CU_STREAM_WAIT_VALUE_GEQ),
+        if (!over() && CudaDeviceProps::of(device).hostRegisterSupported != 0) {
+            const CUdeviceptr passed =
+                memoryOnDevice(*queue.context) + (toAddress(&counts.passed) - toAddress(memory_->start()));
+            return check(queue.scope->StreamWaitValue32(queue.handle, passed, wanted, CU_STREAM_WAIT_VALUE_GEQ),
                          "cuStreamWaitValue32");
         }
     }
-    while (!counts.hasPassed(wanted)) {
+    while (!over()) {
         std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
 }
 
-void PeerSignals::release() const noexcept {
-    SignalCounts& counts = SignalCounts::in(*page_);
-    counts.passed = counts.queued.load();
+// A process that has shared nothing with this one may hang up and live on, and others may be waiting for it.
+void PeerSignals::release() noexcept {
+    if (gone_ = true; awaited_) {
+        for (SignalCounts& counts : SignalCounts::in(*memory_)) {
+            counts.passed = counts.queued.load();
+        }
+    }
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -7,9 +7,15 @@
 
 #include <map>
 
-/// Stream order between processes. Each counts the signals that it has queued, and those that have passed, in a page
+/// Stream order between processes. Each counts the signals that it has queued, and those that have passed, in memory
 /// that its peers map. Unlike with CUDA's shared events, a survivor can end its waits for a process that has died.
 namespace Mila::Dnn::Compute::Detail {
+
+/// Each export and import counts on a line of its own. Lines are given out in a circle: two that share one only wait
+/// for more than they need.
+using SignalLine = std::uint32_t;
+inline constexpr std::size_t signalLines = 16384;
+inline constexpr std::size_t signalBytes = 16 * signalLines;
 
 /// This process's signals.
 class OwnSignals {
@@ -18,42 +24,61 @@ public:
 
     OwnSignals();
 
-    /// With no stream, it waits for all work instead.
-    void signal(const StreamRef& stream, int device);
+    [[nodiscard]] SignalLine nextLine() noexcept { return lines_++ % signalLines; }
 
-    [[nodiscard]] const System::Descriptor& file() const noexcept { return page_.file(); }
+    /// With no stream, it waits for all work instead.
+    void signal(SignalLine line, const StreamRef& stream, int device);
+
+    [[nodiscard]] const System::Descriptor& file() const noexcept { return memory_.file(); }
 
 private:
-    void pass(std::uint64_t number) noexcept;
+    struct Pending {
+        std::uint32_t number;
+        const Context* context;
+    };
+
+    void pass(std::uint64_t key) noexcept;
     void forgetDeadContexts();
 
-    System::CommonPage page_;
+    System::CommonMemory memory_{signalBytes};
+    std::atomic<SignalLine> lines_{0};
     std::mutex queueing_; ///< Held over the driver's call, so `pass` cannot take it.
     Mutex mutex_;
-    std::uint64_t last_ MILA_GUARDED_BY(mutex_) = 0;
-    std::map<std::uint64_t, const Context*> pending_ MILA_GUARDED_BY(mutex_);
+    std::uint64_t signals_ MILA_GUARDED_BY(mutex_) = 0;
+    std::map<std::uint64_t, Pending> pending_ MILA_GUARDED_BY(mutex_); ///< By line, and then by age.
 };
 
 /// Another process's.
 class PeerSignals {
 public:
-    explicit PeerSignals(System::Descriptor file) : page_(std::make_shared<System::CommonPage>(std::move(file))) {}
+    explicit PeerSignals(System::Descriptor file)
+        : memory_(std::make_shared<System::CommonMemory>(std::move(file), signalBytes)) {}
     PeerSignals(const PeerSignals&) = delete;
     PeerSignals& operator=(const PeerSignals&) = delete;
     ~PeerSignals();
 
-    /// Makes the stream, or with none the host, wait for all that the process has queued.
-    void wait(const StreamRef& stream, int device);
+    /// Makes the stream, or with none the host, wait for all that the process has queued on the line.
+    void wait(SignalLine line, const StreamRef& stream, int device);
 
-    /// Ends all waits. Call it when the process has gone.
-    void release() const noexcept;
+    /// Ends all waits, now and later. Call it when the process has hung up.
+    void release() noexcept;
 
 private:
-    CUdeviceptr pageOnDevice(const Context& context);
+    CUdeviceptr memoryOnDevice(const Context& context);
 
-    std::shared_ptr<System::CommonPage> page_;
+    std::shared_ptr<System::CommonMemory> memory_;
+    std::atomic<bool> gone_{false};
+    std::atomic<bool> awaited_{false};
     Mutex mutex_;
     const Context* registeredIn_ MILA_GUARDED_BY(mutex_) = nullptr;
+};
+
+/// One line of another process's.
+struct PeerLine {
+    void wait(const StreamRef& stream, int device) const { signals->wait(line, stream, device); }
+
+    std::shared_ptr<PeerSignals> signals;
+    SignalLine line = 0;
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -37,6 +37,9 @@ Extent PageTable::addPages(const std::shared_ptr<Range>& range, std::size_t byte
 // The driver's cost is for each page, whatever its size, and the waste is in pages that are partly
 // used. So pages grow with the pool and with the block, which keeps both in proportion.
 std::size_t PageTable::pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept {
+    if (source_->shape().largePages) {
+        return roundUp(Tuning::largePageBytes, source_->shape().granularity);
+    }
     const std::size_t largest = std::max(stepFor(held() + growth, Tuning::pageShareOfPool, Tuning::usualPageBytes),
                                          blockBytes / Tuning::pageShareOfBlock) +
                                 1;

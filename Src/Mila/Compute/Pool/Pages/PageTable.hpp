@@ -104,6 +104,10 @@ public:
     /// Gives back the memory of every page that has some.
     void sleep() noexcept;
 
+    /// Cuts the sleeping pages that lie in no stitch where the spans start and end, so that what lies between the spans
+    /// can be released.
+    void cutPagesAround(std::span<const Span> spans);
+
     /// Joins sleeping pages that lie wholly in one of the spans and in no stitch, so that fewer have to be woken.
     void joinPages(std::span<const Span> spans) noexcept;
 

@@ -47,6 +47,23 @@ void PageTable::sleep() noexcept {
     asleep_ = true;
 }
 
+void PageTable::cutPagesAround(std::span<const Span> spans) {
+    assert(pagesAwakeBelow_ == 0);
+    const std::size_t granularity = source_->shape().granularity;
+    for (const Span span : spans) {
+        for (const Address cut : {span.address / granularity * granularity, roundUp(span.end(), granularity)}) {
+            const auto above = pages_.lower_bound(cut);
+            if (Page* page = above != pages_.begin() ? &std::prev(above)->second : nullptr;
+                page != nullptr && cut < page->end() && page->aliases == 0) {
+                pages_.emplace_hint(above, cut, Page{{cut, page->end() - cut}, 0, page->range});
+                page->size = cut - page->address;
+                ++page->range->pages;
+                mappings_.add(1);
+            }
+        }
+    }
+}
+
 void PageTable::joinPages(std::span<const Span> spans) noexcept {
     assert(pagesAwakeBelow_ == 0);
     const std::size_t largest = std::min(Tuning::largestPageBytes, sleepingBytes_ / Tuning::joinedPageShareOfPool);

@@ -2,17 +2,34 @@
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Sleep/Sleeper.hpp>
 
-#include <deque>
-
 namespace Mila::Dnn::Compute::Detail {
+
+namespace {
+
+/// Turns are taken parent first, so a callback that took any could close a circle with another thread.
+bool& inCallback() noexcept {
+    thread_local constinit bool inside = false;
+    return inside;
+}
+
+void report(const Progress& progress, std::size_t done, std::size_t total) {
+    if (progress) {
+        inCallback() = true;
+        const ScopeExit atEnd([] { inCallback() = false; });
+        progress(done, total);
+    }
+}
+
+} // namespace
 
 /// One pool's part in a call. It holds the pool's turn, and at its end leaves the pool wholly asleep or wholly awake.
 class Sleeper::Turn {
 public:
     explicit Turn(Sleeper& sleeper) : pool(&sleeper) {
-        if (pool->caller_ == std::this_thread::get_id()) {
-            throw std::logic_error("a progress callback cannot wake, share or put to sleep " +
-                                   pool->context_->name.text);
+        if (pool->caller_ == std::this_thread::get_id() || inCallback()) {
+            throw std::logic_error(
+                "a progress callback cannot make, wake or put to sleep a region or a pool, such as " +
+                pool->context_->name.text);
         }
         pool->turn_.lock();
         pool->caller_ = std::this_thread::get_id();
@@ -59,9 +76,7 @@ void Sleeper::close() {
 }
 
 // The holes of graphs' partitions are saved too: a graph's blocks are free once it is captured, and still in use.
-SleepPlan Sleeper::freeze() {
-    reclaimer_->trim();
-    growth_->setMode(Growth::Mode::frozen);
+SleepPlan Sleeper::plan() const {
     std::vector<Span> holes;
     partitions_->main().forEachLane([&holes](Lane& lane) { lane.listHoles(holes); });
     partitions_->main().commons().listHoles(holes);
@@ -70,13 +85,19 @@ SleepPlan Sleeper::freeze() {
                          std::min(Tuning::leastSkippedBytes, source_->shape().granularity));
 }
 
+SleepPlan Sleeper::freeze() {
+    reclaimer_->trim();
+    growth_->setMode(Growth::Mode::frozen);
+    return plan();
+}
+
 void Sleeper::transfer(PageSource::Transfer transfer, const SleepPlan& plan, const Progress& progress,
                        std::size_t before, std::size_t total) {
     if (progress) {
         transfer.progress = [&](std::size_t done, std::size_t all) {
             const double share = static_cast<double>(done) / static_cast<double>(all);
             const auto bytes = before + static_cast<std::size_t>(share * static_cast<double>(plan.usedBytes));
-            bytes < total ? progress(bytes, total) : void();
+            bytes < total ? report(progress, bytes, total) : void();
         };
     }
     transfer.spans = plan.carried;
@@ -90,118 +111,175 @@ void Sleeper::settle() noexcept {
     });
     source_->tidy();
     growth_->setMode(asleep ? Growth::Mode::closed : Growth::Mode::open);
-    sleepsWithParent_ = sleepsWithParent_ && asleep;
     asleep_ = asleep;
     divert_(asleep);
 }
 
-void Sleeper::sleep(std::span<Sleeper* const> pools, Contents contents, const Progress& progress) {
-    std::deque<Turn> turns;
-    for (Sleeper* pool : pools) {
-        if (turns.emplace_back(*pool); pool->asleep_ || (pool != pools.front() && !pool->growth_->canExtend())) {
-            pool == pools.front() && contents == Contents::discard ? pool->saved_.release() : void();
+Sleeper::Turns Sleeper::takeTurns(const Regions& regions, const std::function<bool(Sleeper&)>& chosen) {
+    Turns turns;
+    turns.emplace_back(*this);
+    for (Sleeper* region : regions()) {
+        if (turns.emplace_back(*region); !chosen(*region)) {
             turns.pop_back();
+        }
+    }
+    return turns;
+}
+
+void Sleeper::sleep(const Regions& regions, Contents contents, const Progress& progress) {
+    Turns turns = takeTurns(regions, [](const Sleeper& region) { return !region.asleep_ || region.withParent_; });
+    Turns passedOver;
+    for (auto next = turns.begin(); next != turns.end();) {
+        if (const auto turn = next++;
+            turn->pool->asleep_ || (turn->pool != this && !turn->pool->growth_->canExtend())) {
+            passedOver.splice(passedOver.end(), turns, turn);
         } else {
-            pool->checkCanSleep();
+            turn->pool->checkCanSleep();
         }
     }
     for (Turn& turn : turns) {
         turn.begun = true;
         turn.pool->close();
     }
-    pools.front()->context_->everything->finish();
+    context_->everything->finish();
+    std::ranges::for_each(passedOver, [](Turn& turn) { turn.pool->reclaimer_->trim(); });
+    std::ranges::for_each(turns, [](Turn& turn) { turn.plan = turn.pool->freeze(); });
+    contents == Contents::save ? save(turns, progress) : report(progress, 0, 0);
 
-    const auto saves = [contents](const Turn& turn) { return contents == Contents::save && turn.pool->hasContents(); };
+    for (Turn& turn : passedOver) {
+        contents == Contents::discard ? turn.pool->saved_.release() : void();
+    }
+    for (Turn& turn : turns) {
+        turn.pool->withParent_ = turn.pool != this;
+        turn.pool->growth_->withPages([](PageTable& pages) { pages.sleep(); });
+    }
+}
+
+void Sleeper::save(Turns& turns, const Progress& progress) const {
+    const auto bytesOf = [](const Turn& turn) { return turn.pool->hasContents() ? turn.plan.usedBytes : 0; };
     std::size_t total = 0;
     std::size_t missing = 0;
-    for (Turn& turn : turns) {
-        turn.plan = turn.pool->freeze();
-        total += saves(turn) ? turn.plan.usedBytes : 0;
-        missing += saves(turn) ? turn.pool->saved_.shortOf(turn.plan.usedBytes) : 0;
+    for (const Turn& turn : turns) {
+        total += bytesOf(turn);
+        missing += turn.pool->saved_.shortOf(bytesOf(turn));
     }
     const auto room = missing != 0 ? System::availableMemory() : std::nullopt;
     const auto noRoom = [&] {
-        return OutOfMemory("host memory for the sleep of " + pools.front()->context_->name.text,
+        return OutOfMemory("host memory for the sleep of " + context_->name.text,
                            {.requestedBytes = missing, .liveBytes = total, .freeBytes = room, .limitBytes = {}});
     };
     if (missing > room.value_or(unbounded)) { // The kernel would end the process instead of refusing.
         throw noRoom();
     }
-    ScopeExit dropCopies([&] { std::ranges::for_each(turns, [](Turn& turn) { turn.pool->saved_.release(); }); });
+    ScopeExit rollback([&] { std::ranges::for_each(turns, [](Turn& turn) { turn.pool->saved_.release(); }); });
     for (std::size_t before = 0; Turn& turn : turns) {
-        if (SavedBytes& saved = turn.pool->saved_; saves(turn) && turn.plan.usedBytes != 0) {
+        if (SavedBytes& saved = turn.pool->saved_; bytesOf(turn) != 0) {
+            const bool toNewPages = saved.shortOf(bytesOf(turn)) > bytesOf(turn) / 2;
             try {
                 saved.prepareFor(turn.plan.used);
             } catch (const std::bad_alloc&) {
                 throw noRoom();
             }
-            turn.pool->transfer(
-                {.spans = {}, .copy = [&saved](Span part, std::byte* bytes) { saved.save(part, bytes); }}, turn.plan,
-                progress, before, total);
-            before += turn.plan.usedBytes;
+            const auto keep = [&saved](Span part, std::byte* bytes) { saved.save(part, bytes); };
+            turn.pool->transfer({.spans = {}, .copy = keep, .toNewPages = toNewPages}, turn.plan, progress, before,
+                                total);
+            before += bytesOf(turn);
         }
     }
-    progress ? progress(total, total) : void();
-    dropCopies.cancel();
+    report(progress, total, total);
+    rollback.cancel();
+}
 
+std::optional<Sleeper::Shortage> Sleeper::wake(const Regions& regions, HostCopy copy, const Progress& progress) {
+    Turns turns = takeTurns(regions, [](const Sleeper& region) { return region.withParent_; });
     for (Turn& turn : turns) {
-        turn.pool->sleepsWithParent_ = turn.pool != pools.front();
-        turn.pool->growth_->withPages([&turn](PageTable& pages) {
-            pages.sleep();
-            pages.joinPages(turn.plan.used);
-        });
+        if (Sleeper& pool = *turn.pool; pool.asleep_) { // Holes get no memory, those made during the sleep included.
+            turn.begun = true;
+            pool.growth_->withPages([now = pool.plan()](PageTable& pages) { pages.cutPagesAround(now.carried); });
+            turn.plan = pool.freeze();
+            pool.growth_->withPages([&turn](PageTable& pages) { pages.joinPages(turn.plan.carried); });
+        }
+    }
+    if (const auto shortage = restore(turns, progress)) {
+        return shortage;
+    }
+    for (Turn& turn : turns) {
+        if (turn.begun) {
+            turn.pool->growth_->withPages([](PageTable& pages) { pages.finishWaking(); });
+        }
+        copy == HostCopy::keep ? turn.pool->saved_.clear() : turn.pool->saved_.release();
+    }
+    return std::nullopt;
+}
+
+std::size_t Sleeper::sleepingBytes() const {
+    return growth_->withPages([](const PageTable& pages) { return pages.sleepingBytes(); });
+}
+
+// The host gives pages that it does not have, and ends the process when they are touched.
+void Sleeper::checkRoomFor(std::size_t bytes) const {
+    if (growth_->checkedGrowth(bytes) != 0 && !growth_->stitches() &&
+        bytes > source_->freeBytes().value_or(unbounded)) {
+        throw std::bad_alloc();
     }
 }
 
-std::size_t Sleeper::wake(std::span<Sleeper* const> pools, HostCopy copy, const Progress& progress) {
-    std::deque<Turn> turns;
-    for (Sleeper* pool : pools) {
-        if (turns.emplace_back(*pool); pool == pools.front() ? !pool->asleep_ : !pool->sleepsWithParent_) {
-            pool == pools.front() && copy == HostCopy::release ? pool->saved_.release() : void();
-            turns.pop_back();
-        }
-    }
+std::optional<Sleeper::Shortage> Sleeper::restore(Turns& turns, const Progress& progress) {
+    const auto bytesOf = [](const Turn& turn) { return turn.pool->saved_.empty() ? 0 : turn.plan.usedBytes; };
     std::size_t total = 0;
-    std::size_t needed = 0;
-    for (Turn& turn : turns) {
-        turn.begun = true;
-        turn.plan = turn.pool->freeze(); // What was freed meanwhile gets no memory.
-        total += turn.pool->saved_.empty() ? 0 : turn.plan.usedBytes;
-        needed += turn.pool->growth_->withPages([](const PageTable& pages) { return pages.sleepingBytes(); });
+    Shortage shortage{this, 0};
+    for (const Turn& turn : turns) {
+        total += bytesOf(turn);
+        shortage.bytes += turn.pool->sleepingBytes();
     }
-    bool inProgress = false; // Its exceptions are the caller's own.
-    const auto report = [&](std::size_t done, std::size_t all) {
-        inProgress = true, progress(done, all), inProgress = false;
+    bool callbackThrew = false;
+    const auto watched = [&](std::size_t done, std::size_t all) {
+        callbackThrew = true, progress(done, all), callbackThrew = false;
     };
     try {
-        std::ignore = pools.front()->growth_->checkedGrowth(needed);
+        checkRoomFor(shortage.bytes);
         for (std::size_t before = 0; Turn& turn : turns) {
-            const SavedBytes& saved = turn.pool->saved_;
-            const auto wakeBelow = [growth = turn.pool->growth_](Address end) {
-                growth->withPages([end](PageTable& pages) { pages.wakePagesBelow(end); });
+            Sleeper& pool = *turn.pool;
+            if (!turn.begun) {
+                continue;
+            }
+            shortage = {&pool, pool.sleepingBytes()};
+            const auto wakeBelow = [&pool](Address end) {
+                pool.growth_->withPages([end](PageTable& pages) { pages.wakePagesBelow(end); });
             };
-            if (!saved.empty() && turn.plan.usedBytes != 0) {
-                const auto restore = [&saved](Span part, std::byte* bytes) { saved.restore(part, bytes); };
-                turn.pool->transfer({.toHost = false, .spans = {}, .copy = restore, .prepare = wakeBelow}, turn.plan,
-                                    progress ? report : Progress(), before, total);
-                before += turn.plan.usedBytes;
+            if (bytesOf(turn) != 0) {
+                const auto write = [&pool](Span part, std::byte* bytes) { pool.saved_.restore(part, bytes); };
+                pool.transfer({.toHost = false, .spans = {}, .copy = write, .prepare = wakeBelow}, turn.plan,
+                              progress ? watched : Progress(), before, total);
+                before += bytesOf(turn);
             }
             wakeBelow(unbounded);
-            turn.pool->growth_->withPages([](PageTable& pages) { pages.wakeStitches(); });
+            pool.growth_->withPages([](PageTable& pages) { pages.wakeStitches(); });
         }
     } catch (const std::bad_alloc&) {
-        if (inProgress || needed == 0) {
+        if (callbackThrew) {
             throw;
         }
-        return needed;
+        return shortage;
     }
-    progress ? progress(total, total) : void();
+    report(progress, total, total);
+    return std::nullopt;
+}
 
-    for (Turn& turn : turns) {
-        turn.pool->growth_->withPages([](PageTable& pages) { pages.finishWaking(); });
-        copy == HostCopy::keep ? turn.pool->saved_.clear() : turn.pool->saved_.release();
+void Sleeper::addRegion(Sleeper& region, const std::function<void()>& enlist) {
+    const Turn turn(*this);
+    if (asleep_ && region.growth_->canExtend()) {
+        region.growth_->withPages([](PageTable& pages) { pages.sleep(); });
+        region.withParent_ = true;
+        region.settle();
     }
-    return 0;
+    enlist();
+}
+
+void Sleeper::leaveToParent() {
+    const Turn turn(*this);
+    withParent_ = true;
+    asleep_ ? void() : saved_.release();
 }
 
 void Sleeper::addGuest() {

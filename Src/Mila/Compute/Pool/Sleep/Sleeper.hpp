@@ -30,11 +30,26 @@ public:
         : context_(&context), partitions_(&partitions), growth_(&growth), reclaimer_(&reclaimer), source_(&source),
           divert_(std::move(divert)) {}
 
-    /// Puts the first to sleep, and with it those of the others that are awake and can sleep: its regions.
-    static void sleep(std::span<Sleeper* const> pools, Contents contents, const Progress& progress);
+    /// Gives the sleepers of the pool's regions. It is called once no region can be added, and they outlive the call.
+    using Regions = std::function<std::vector<Sleeper*>()>;
 
-    /// Wakes the first, and those that went to sleep with it. Returns zero, or if there is no room, the bytes needed.
-    static std::size_t wake(std::span<Sleeper* const> pools, HostCopy copy, const Progress& progress);
+    /// What a wake found no room for.
+    struct Shortage {
+        Sleeper* pool;
+        std::size_t bytes;
+    };
+
+    /// Puts the pool to sleep, and with it those of its regions that are awake and can sleep.
+    void sleep(const Regions& regions, Contents contents, const Progress& progress);
+
+    /// Wakes the pool, and the regions that went to sleep with it.
+    [[nodiscard]] std::optional<Shortage> wake(const Regions& regions, HostCopy copy, const Progress& progress);
+
+    /// Calls `enlist` for a new region, which starts asleep if this pool is.
+    void addRegion(Sleeper& region, const std::function<void()>& enlist);
+
+    /// For a region that has lost its last handle. From now on only its parent can wake it.
+    void leaveToParent();
 
     /// True from the start of a sleep to the end of its waking.
     [[nodiscard]] bool asleep() const noexcept { return asleep_; }
@@ -52,9 +67,18 @@ public:
 
 private:
     class Turn;
+    using Turns = std::list<Turn>;
+
+    /// The turns of this pool, and of the regions for which `chosen` holds.
+    [[nodiscard]] Turns takeTurns(const Regions& regions, const std::function<bool(Sleeper&)>& chosen);
+    void save(Turns& turns, const Progress& progress) const;
+    [[nodiscard]] std::optional<Shortage> restore(Turns& turns, const Progress& progress);
+    [[nodiscard]] std::size_t sleepingBytes() const;
+    void checkRoomFor(std::size_t bytes) const;
 
     void checkCanSleep() const;
     void close();
+    [[nodiscard]] SleepPlan plan() const;
     [[nodiscard]] SleepPlan freeze();
     void transfer(PageSource::Transfer transfer, const SleepPlan& plan, const Progress& progress, std::size_t before,
                   std::size_t total);
@@ -75,7 +99,7 @@ private:
     std::mutex turn_; ///< Held for a whole call, before any other lock of the pool. It guards the rest.
     std::atomic<std::thread::id> caller_;
     SavedBytes saved_;
-    bool sleepsWithParent_ = false;
+    bool withParent_ = false; ///< Its last sleep was its parent's.
 };
 
 } // namespace Detail
