@@ -65,5 +65,6 @@ int main(int argc, char** argv) {
                                {"sum", sumOf(weights.view())}};
     const Export shared(region, Access::readOnly, {}, table.dump());
     setenv(tokenVariable, shared.token().c_str(), 1);
-    return runServer(argv) && runServer(argv) ? 0 : 1;
+    const bool served = runServer(argv);
+    return served && runServer(argv) ? 0 : 1; // The second one is the restart.
 }

@@ -29,7 +29,7 @@ double freeOnCard() {
     return static_cast<double>(free);
 }
 
-/// A region of tensors from a half to one and a half times the mean size. pytorch_sharing.py makes the same.
+/// A region of tensors from a half to one and a half times the mean size. pytorch_regions.py makes the same.
 struct Model {
     Model(std::size_t gibibytes, std::size_t count, Backing backing = Backing::pages)
         : row(fmt::format("{} GiB in {} tensors", gibibytes, count)), region("model", Device(), backing) {
@@ -117,7 +117,7 @@ void benchPageByPage(std::size_t gibibytes, std::size_t count) {
 void benchShare(const char* program, std::size_t gibibytes, std::size_t count, Backing backing) {
     const Model model(gibibytes, count, backing);
     const char* column = backing == Backing::pages ? "Mila" : "Mila, large pages";
-    FILE* other = popen(fmt::format("'{}' open", program).c_str(), "w"); // NOLINT(cert-env33-c)
+    FILE* other = popen(fmt::format("'{}' open", program).c_str(), "w"); // NOLINT(bugprone-command-processor)
     require(other == nullptr);
     std::optional<Export> shared;
     report("exporting, ms", model.row, column,

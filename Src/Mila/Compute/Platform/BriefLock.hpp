@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Platform/System.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <mutex>
@@ -13,14 +14,30 @@ namespace Mila::Dnn::Compute::Detail {
 class SpinLock {
 public:
     void lock() noexcept {
-        while (held_.exchange(true, std::memory_order_acquire)) {
-            std::this_thread::yield();
+        if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+            lockAfterOthers();
         }
     }
 
     void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
 private:
+    // Each look takes the cache line from the holder, so looks grow rarer. A yield is a system call, so it comes last.
+    void lockAfterOthers() noexcept {
+        constexpr unsigned mostSpins = 1024;
+        for (unsigned spins = 16;; spins = std::min(2 * spins, mostSpins)) {
+            for (unsigned spin = 0; spin < spins; ++spin) {
+                System::spinOnce();
+            }
+            if (!held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire)) {
+                return;
+            }
+            if (spins == mostSpins) {
+                std::this_thread::yield();
+            }
+        }
+    }
+
     std::atomic<bool> held_{false};
 };
 

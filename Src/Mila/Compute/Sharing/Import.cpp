@@ -31,8 +31,8 @@ public:
         }
         try {
             exporter->ask({{"close", *id_}});
-        } catch (
-            const std::exception&) { // NOLINT(bugprone-empty-catch): it has gone, or will let go when this process has.
+        } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
+            // The exporter has gone, or will let go when this process has.
         }
     }
 

@@ -89,7 +89,7 @@ public:
     void awaitReleases() const;
 
     /// Calls `action(page table)` under the mutex, and returns its result.
-    template <class Action> decltype(auto) withPages(Action action) {
+    template <class Action> decltype(auto) withPages(const Action& action) {
         const Mutex::Guard guard(mutex_);
         return action(pages_);
     }

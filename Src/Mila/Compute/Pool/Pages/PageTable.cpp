@@ -249,9 +249,10 @@ void PageTable::unmapStitch(const Stitch& stitch, std::size_t pages) noexcept {
 
 std::vector<Mapping> PageTable::mappingsOf(Span block) const {
     std::vector<Mapping> found;
-    if (auto entry = stitches_.upper_bound(block.address);
-        entry != stitches_.begin() && (--entry)->second->mapping.contains(block)) {
-        for (Address at = entry->first; const Page* page : entry->second->pages) {
+    if (const auto above = stitches_.upper_bound(block.address);
+        above != stitches_.begin() && std::prev(above)->second->mapping.contains(block)) {
+        const auto& [start, stitch] = *std::prev(above);
+        for (Address at = start; const Page* page : stitch->pages) {
             if (at < block.end() && block.address < at + page->size) {
                 found.push_back({{at, page->size}, page->handle});
             }

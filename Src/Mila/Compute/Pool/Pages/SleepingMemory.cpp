@@ -9,9 +9,9 @@ void throwAsleep(const std::string& pool) { throw std::logic_error(pool + " is a
 void SleepingMemory::refuse(const void* pointer) {
     if (auto& all = processWide<SleepingMemory>(); all.any_) [[unlikely]] {
         const Mutex::Guard guard(all.mutex_);
-        if (auto entry = all.entries_.upper_bound(toAddress(pointer));
-            entry != all.entries_.begin() && toAddress(pointer) < (--entry)->second.end) {
-            throwAsleep(*entry->second.pool);
+        if (const auto above = all.entries_.upper_bound(toAddress(pointer));
+            above != all.entries_.begin() && toAddress(pointer) < std::prev(above)->second.end) {
+            throwAsleep(*std::prev(above)->second.pool);
         }
     }
 }
