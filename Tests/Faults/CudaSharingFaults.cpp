@@ -254,6 +254,34 @@ TEST_F(SharingFaults, ARegionsTokenNamesItsBlocksAndNoOthers) {
     EXPECT_TRUE(Import(Export(Part("empty"), Access::readOnly).token(), Access::readOnly).blocks().empty());
 }
 
+TEST_F(SharingFaults, ImportsOfOnePageShareAMappingOnlyWithTheSameAccessAndWhileOneIsOpen) {
+    constexpr std::size_t size = 512;
+    const Part region("neighbours");
+    for (const std::size_t seed : {1, 3}) { // The second round has a new page at the same address.
+        {
+            Bytes first(size, region);
+            Bytes second(size, region);
+            Gpu::write(second.data(), size, seed, nullptr);
+            const Export one(region, first.data(), Access::readWrite);
+            const Export two(region, second.data(), Access::readWrite);
+            auto earlier = std::make_unique<Import>(one.token(), Access::readOnly);
+            const Import reading(two.token(), Access::readOnly);
+            const Import writing(two.token(), Access::readWrite);
+            EXPECT_EQ(reading.translate<std::byte>(Detail::toAddress(second.data())) -
+                          earlier->translate<std::byte>(Detail::toAddress(first.data())),
+                      second.data() - first.data());
+            EXPECT_NE(writing.blocks()[0].data, reading.blocks()[0].data);
+            earlier.reset();
+            Gpu::check(reading.blocks()[0].data, size, seed, nullptr);
+            Gpu::write(writing.blocks()[0].data, size, seed + 1, nullptr);
+            Gpu::check(second.data(), size, seed + 1, nullptr);
+            EXPECT_EQ(Gpu::wrongWords(), 0U);
+        }
+        region.trim();
+        EXPECT_EQ(region.statistics().heldBytes, 0U);
+    }
+}
+
 TEST_F(SharingFaults, ABadTokenGetsItsCause) {
     const Part region("tokens");
     const Bytes block(8, region);

@@ -10,7 +10,85 @@
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
-/// An export's pages, side by side in one range of addresses.
+/// An exporter's pages, side by side in one range of addresses. Imports of the same pages have one together, as small
+/// tensors do. Each of those holds a block in every page, so the exporter keeps them as they are while this lives.
+class MappedPages : public std::enable_shared_from_this<MappedPages> {
+public:
+    MappedPages(Exporter& exporter, Exporter::PagesKey key, int device)
+        : exporter_(&exporter), key_(std::move(key)), device_(device) {}
+    MappedPages(const MappedPages&) = delete;
+    MappedPages& operator=(const MappedPages&) = delete;
+
+    ~MappedPages() {
+        if (forked()) {
+            return;
+        }
+        exporter_->forget(key_);
+        for (const Span page : mapped_) {
+            dispose([page] { return driver().MemUnmap(page.address, page.size); });
+        }
+        if (range_.size != 0) {
+            dispose([range = range_] { return driver().MemAddressFree(range.address, range.size); });
+        }
+    }
+
+    // The exporter makes the next descriptors while these are mapped.
+    void map(std::uint64_t import, std::span<const Span> pages) {
+        const ContextScope scope(Context::primary(device_));
+        const std::size_t bytes =
+            std::transform_reduce(pages.begin(), pages.end(), std::size_t{0}, std::plus(), std::mem_fn(&Span::size));
+        if (CUdeviceptr start = 0; bytes != 0) {
+            check(scope->MemAddressReserve(&start, bytes, 0, 0, 0), "cuMemAddressReserve");
+            range_ = {start, bytes};
+        }
+        mapped_.reserve(pages.size());
+        std::vector<System::Descriptor> arrived;
+        const auto mapArrived = [&] { mapNext(arrived, pages.subspan(mapped_.size())); };
+        for (std::size_t from = 0; from < pages.size(); from += arrived.size()) {
+            const std::size_t count = std::min(pages.size() - from, System::Socket::mostDescriptors);
+            arrived = exporter_->ask({{"id", import}, {"from", from}, {"count", count}}, mapArrived).descriptors;
+            if (arrived.size() != count) {
+                throw std::system_error(std::make_error_code(std::errc::too_many_files_open),
+                                        "cannot open shared memory");
+            }
+        }
+        mapArrived();
+        exporter_->remember(key_, weak_from_this());
+    }
+
+    [[nodiscard]] Address startOf(std::size_t page) const { return mapped_[page].address; }
+
+private:
+    // A mapping keeps its page alive, so no handle is kept.
+    void mapNext(std::span<const System::Descriptor> descriptors, std::span<const Span> pages) {
+        const Address start = mapped_.empty() ? range_.address : mapped_.back().end();
+        Address at = start;
+        for (std::size_t index = 0; index < descriptors.size(); at += pages[index++].size) {
+            CUmemGenericAllocationHandle page = 0;
+            check(driver().MemImportFromShareableHandle(&page,
+                                                        toPointer(static_cast<Address>(descriptors[index].get())),
+                                                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+                  "cuMemImportFromShareableHandle");
+            const ScopeExit atEnd([page] { dispose([page] { return driver().MemRelease(page); }); });
+            check(driver().MemMap(at, pages[index].size, 0, page, 0), "cuMemMap");
+            mapped_.push_back({at, pages[index].size});
+        }
+        const CUmemAccessDesc reader{{CU_MEM_LOCATION_TYPE_DEVICE, device_},
+                                     key_.access == Access::readWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                                      : CU_MEM_ACCESS_FLAGS_PROT_READ};
+        if (at != start) {
+            check(driver().MemSetAccess(start, at - start, &reader, 1), "cuMemSetAccess");
+        }
+    }
+
+    Exporter* exporter_;
+    Exporter::PagesKey key_;
+    int device_;
+    Span range_;
+    std::vector<Span> mapped_;
+};
+
+/// An open export.
 class ImportedMemory {
 public:
     explicit ImportedMemory(std::shared_ptr<Exporter> from) : exporter(std::move(from)) {}
@@ -23,12 +101,7 @@ public:
             return;
         }
         awaitAllWork();
-        for (const Span page : mapped_) {
-            dispose([page] { return driver().MemUnmap(page.address, page.size); });
-        }
-        if (range_.size != 0) {
-            dispose([range = range_] { return driver().MemAddressFree(range.address, range.size); });
-        }
+        mapped_.reset();
         try {
             exporter->ask({{"close", *id_}});
         } catch (const std::exception&) { // NOLINT(bugprone-empty-catch)
@@ -45,11 +118,15 @@ public:
         device = ordinalOf(offer.at("device"));
         note.assign(offer.at("note").get_binary().begin(), offer.at("note").get_binary().end());
         const std::vector<Span> pages = spansOf(offer.at("pages"));
-        mapPages(pages, access);
+        Exporter::PagesKey key{offer.at("context"), Context::primary(device).id, access, offer.at("pages")};
+        if (mapped_ = exporter->mapped(key); !mapped_) {
+            mapped_ = std::make_shared<MappedPages>(*exporter, std::move(key), device);
+            mapped_->map(*id_, pages);
+        }
         for (const Span block : spansOf(offer.at("blocks"))) {
             const auto page = std::ranges::upper_bound(pages, block.address, {}, &Span::address) - 1;
             const Address here =
-                mapped_[static_cast<std::size_t>(page - pages.begin())].address + (block.address - page->address);
+                mapped_->startOf(static_cast<std::size_t>(page - pages.begin())) + (block.address - page->address);
             blocks.push_back({toPointer(here), block.size, block.address});
         }
     }
@@ -80,55 +157,8 @@ private:
                            "the token's memory is on a GPU that this process does not see (see CUDA_VISIBLE_DEVICES)");
     }
 
-    // The exporter makes the next descriptors while these are mapped.
-    void mapPages(std::span<const Span> pages, Access access) {
-        const ContextScope scope(Context::primary(device));
-        const std::size_t bytes =
-            std::transform_reduce(pages.begin(), pages.end(), std::size_t{0}, std::plus(), std::mem_fn(&Span::size));
-        if (CUdeviceptr start = 0; bytes != 0) {
-            check(scope->MemAddressReserve(&start, bytes, 0, 0, 0), "cuMemAddressReserve");
-            range_ = {start, bytes};
-        }
-        mapped_.reserve(pages.size());
-        std::vector<System::Descriptor> arrived;
-        const auto mapArrived = [&] { mapNext(arrived, pages.subspan(mapped_.size()), access); };
-        for (std::size_t from = 0; from < pages.size(); from += arrived.size()) {
-            const std::size_t count = std::min(pages.size() - from, System::Socket::mostDescriptors);
-            arrived =
-                exporter->ask({{"id", id_.value_or(0)}, {"from", from}, {"count", count}}, mapArrived).descriptors;
-            if (arrived.size() != count) {
-                throw std::system_error(std::make_error_code(std::errc::too_many_files_open),
-                                        "cannot open shared memory");
-            }
-        }
-        mapArrived();
-    }
-
-    // A mapping keeps its page alive, so no handle is kept.
-    void mapNext(std::span<const System::Descriptor> descriptors, std::span<const Span> pages, Access access) {
-        const Address start = mapped_.empty() ? range_.address : mapped_.back().end();
-        Address at = start;
-        for (std::size_t index = 0; index < descriptors.size(); at += pages[index++].size) {
-            CUmemGenericAllocationHandle page = 0;
-            check(driver().MemImportFromShareableHandle(&page,
-                                                        toPointer(static_cast<Address>(descriptors[index].get())),
-                                                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
-                  "cuMemImportFromShareableHandle");
-            const ScopeExit atEnd([page] { dispose([page] { return driver().MemRelease(page); }); });
-            check(driver().MemMap(at, pages[index].size, 0, page, 0), "cuMemMap");
-            mapped_.push_back({at, pages[index].size});
-        }
-        const CUmemAccessDesc reader{{CU_MEM_LOCATION_TYPE_DEVICE, device},
-                                     access == Access::readWrite ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                                 : CU_MEM_ACCESS_FLAGS_PROT_READ};
-        if (at != start) {
-            check(driver().MemSetAccess(start, at - start, &reader, 1), "cuMemSetAccess");
-        }
-    }
-
     std::optional<std::uint64_t> id_;
-    Span range_;
-    std::vector<Span> mapped_;
+    std::shared_ptr<MappedPages> mapped_;
 };
 
 } // namespace Detail

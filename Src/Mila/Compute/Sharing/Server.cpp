@@ -66,6 +66,7 @@ private:
         const Offer& offer = entry->second.offer();
         Message answer{{{"id", opens_},
                         {"line", offer.line},
+                        {"context", offer.context.id},
                         {"device", CudaDeviceProps::of(offer.context.device).uuid},
                         {"note", nlohmann::json::binary({offer.note.begin(), offer.note.end()})},
                         {"blocks", flatten(offer.blocks)},
