@@ -48,6 +48,10 @@ void Machine::start() {
         pthread_atfork(nullptr, nullptr, [] { machine().forked = true; });
         std::atexit([] {
             const Unobserved unobserved;
+            std::unique_lock lock(machine().mutex, std::defer_lock);
+            if (!machine().forked) { // Other threads may still be making calls.
+                lock.lock();
+            }
             for (Device& device : machine().devices) {
                 machine().destroyContext(device);
             }
@@ -77,7 +81,7 @@ CUresult reliably(const Body& body) {
         }
         const std::scoped_lock lock(one.mutex);
         one.start();
-        return body();
+        return one.ended ? CUDA_ERROR_DEINITIALIZED : body();
     });
 }
 
