@@ -9,9 +9,8 @@ namespace Mila::Dnn::Compute::Detail {
 /// The connection between an importing process and an exporting one. It lasts as long as both do.
 ///
 /// The importer asks and the exporter answers, in CBOR:
-/// - `open` (a secret), `writes` and `line` get `id`, `line`, `device`, `note`, `blocks` and `pages`. The last two list
-/// addresses
-///   and sizes in turn.
+/// - `open` (a secret), `writes` and `line` get `id`, `line`, `context`, `device`, `note`, `blocks` and `pages`.
+///   The last two list addresses and sizes in turn.
 /// - `id`, `from` and `count` get the descriptors of those pages.
 /// - `close` (an id) gets an empty answer once the memory is let go.
 ///
