@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25...4.1)
+cmake_minimum_required(VERSION 4.4)
 project(MilaCompute VERSION 0.1.7 LANGUAGES CXX
         DESCRIPTION "The memory and device layer for C++ deep-learning code")
 

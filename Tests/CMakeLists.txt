@@ -1,5 +1,5 @@
 set(INSTALL_GTEST OFF)
-mila_compute_need(GTest google/googletest v1.17.0 CONFIG)
+mila_compute_need(GTest google/googletest v1.18.0 CONFIG)
 include(GoogleTest)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

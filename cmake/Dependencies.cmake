@@ -9,7 +9,7 @@ macro(mila_compute_need package repository tag)
 endmacro()
 
 find_package(Threads REQUIRED)
-mila_compute_need(fmt fmtlib/fmt 12.1.0 9 CONFIG)
+mila_compute_need(fmt fmtlib/fmt 12.2.0 9 CONFIG)
 mila_compute_need(nlohmann_json nlohmann/json v3.12.0 3.11 CONFIG)
 
 set(MilaCompute_HAS_CUDA OFF)

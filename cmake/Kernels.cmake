@@ -1,8 +1,17 @@
 # The library has no kernels. The demo, the GPU tests and the benchmarks do, and need nvcc.
 set(MilaCompute_HAS_KERNELS OFF)
 if(MilaCompute_HAS_CUDA)
+  # nvcc takes GCC 15 at most. With a later one, it needs another as its host compiler.
   if(NOT DEFINED CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
-    set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+    if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 16)
+      find_program(CMAKE_CUDA_HOST_COMPILER NAMES g++-15 g++-14 g++-13 g++-12)
+    else()
+      set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+    endif()
+  endif()
+  if(NOT CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
+    message(STATUS "MilaCompute: no host compiler for nvcc (set CUDAHOSTCXX); the GPU tests are left out")
+    return()
   endif()
   if(NOT DEFINED CMAKE_CUDA_COMPILER AND CUDAToolkit_NVCC_EXECUTABLE)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})

@@ -2,9 +2,7 @@
 
 function(mila_compute_can_build_modules result)
   set(why "")
-  if(CMAKE_VERSION VERSION_LESS 3.28)
-    set(why "CMake ${CMAKE_VERSION} is older than 3.28")
-  elseif(NOT CMAKE_GENERATOR MATCHES Ninja)
+  if(NOT CMAKE_GENERATOR MATCHES Ninja)
     set(why "the generator is not Ninja")
   elseif(NOT (CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14)
          AND NOT (CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 19

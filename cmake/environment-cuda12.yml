@@ -12,10 +12,10 @@ dependencies:
   - cuda-cudart-dev
   - cuda-cudart-static
   - cuda-driver-dev
-  - fmt=12.1
+  - fmt=12.2
   - nlohmann_json=3
   - cli11=2
-  - gtest
+  - gtest=1.18
   - dlpack=1
   - python=3.12
   - pip

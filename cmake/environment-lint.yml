@@ -12,10 +12,10 @@ dependencies:
   - cuda-cudart-static
   - cuda-driver-dev
   - libcurand-dev # Clang's CUDA headers include it.
-  - fmt=12.1
+  - fmt=12.2
   - nlohmann_json=3
   - cli11=2
-  - gtest
+  - gtest=1.18
   - dlpack=1
   - python=3.12
   - pip

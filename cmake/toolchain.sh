@@ -4,17 +4,28 @@ flavour=cuda13
 user_path=$PATH
 toolchains=${MILA_TOOLCHAINS:-$root/.toolchain}
 
-from_conda() {
-    local file=$root/environment.yml
-    [[ $flavour == cuda13 ]] || file=$root/cmake/environment-$flavour.yml
-    if ! cmp -s "$file" "$prefix/made-from.yml"; then
-        rm -rf "$prefix" "$root/build/$flavour"
-        "$1" env create --yes --quiet --prefix "$prefix" --file "$file"
-        cp "$file" "$prefix/made-from.yml"
+# usage: make_environment CONDA LIST FOLDER
+make_environment() {
+    if ! cmp -s "$2" "$3/made-from.yml"; then
+        rm -rf "$3" "$root/build/$flavour"
+        "$1" env create --yes --quiet --prefix "$3" --file "$2"
+        cp "$2" "$3/made-from.yml"
     fi
-    export CXX=$prefix/bin/x86_64-conda-linux-gnu-g++ CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/targets/x86_64-linux
-    export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=$prefix/bin/x86_64-conda-linux-gnu-g++
-    [[ $flavour == cuda13 ]] || CXX=$prefix/bin/clang++
+}
+
+from_conda() {
+    local cuda=$prefix
+    if [[ $flavour == cuda13 ]]; then
+        cuda=$toolchains/nvcc
+        make_environment "$1" "$root/environment.yml" "$prefix"
+        make_environment "$1" "$root/cmake/environment-nvcc.yml" "$cuda"
+        export CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
+    else
+        make_environment "$1" "$root/cmake/environment-$flavour.yml" "$prefix"
+        export CXX=$prefix/bin/clang++
+    fi
+    export CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$cuda/targets/x86_64-linux
+    export CUDACXX=$cuda/bin/nvcc CUDAHOSTCXX=$cuda/bin/x86_64-conda-linux-gnu-g++
 }
 
 # Debian and Ubuntu. The CUDA toolkit is the machine's own, if it has one.

@@ -30,10 +30,12 @@ export namespace std::pmr {
 using std::pmr::operator==;
 } // namespace std::pmr
 
+#if _GLIBCXX_RELEASE < 16 // From then on they are friends of the iterator.
 export namespace __gnu_cxx {
 using __gnu_cxx::operator==;
 using __gnu_cxx::operator<=>;
 using __gnu_cxx::operator+;
 using __gnu_cxx::operator-;
 } // namespace __gnu_cxx
+#endif
 #endif

@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25...4.1)
+cmake_minimum_required(VERSION 4.4)
 project(MilaComputePython LANGUAGES CXX)
 
 set(MILA_COMPUTE_TORCH "" CACHE STRING "The folders of the builds of PyTorch that get a plug-in; by default, the user's")

@@ -1,5 +1,5 @@
 set(CLI11_BUILD_DOCS OFF)
-mila_compute_need(CLI11 CLIUtils/CLI11 v2.5.0 2.1 CONFIG)
+mila_compute_need(CLI11 CLIUtils/CLI11 v2.7.2 2.1 CONFIG)
 
 # Apart from main, so that tests and benchmarks can link it.
 add_library(MilaComputeTool STATIC DryRun.cpp Input.cpp NativeTrace.cpp Replay.cpp Report.cpp RmmLog.cpp Summary.cpp Trace.cpp)

@@ -1,5 +1,5 @@
 # A user's project. WAY says how it gets the library, and FROM where.
-cmake_minimum_required(VERSION 3.25...4.1)
+cmake_minimum_required(VERSION 4.4)
 project(Consumer LANGUAGES CXX)
 
 if(WAY STREQUAL package)
