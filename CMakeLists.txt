@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 4.4)
-project(MilaCompute VERSION 0.1.7 LANGUAGES CXX
+project(MilaCompute VERSION 0.1.8 LANGUAGES CXX
         DESCRIPTION "The memory and device layer for C++ deep-learning code")
 
 option(MILA_COMPUTE_CUDA "Build the CUDA back ends, where a toolkit is found" ON)

@@ -136,6 +136,9 @@ mila_compute_expect_error(MISSING_TRAIT "A trait is missing")
 mila_compute_expect_error(CONTRADICTION "Contradictory traits")
 mila_compute_expect_error(HOST_ELEMENT "The host cannot access")
 mila_compute_expect_error(HOST_CONTAINER "The host cannot access")
+mila_compute_expect_error(FORGOTTEN_RANK "not the tensor's rank")
+mila_compute_expect_error(NO_CONVERSION "converts only between")
+mila_compute_expect_error(CONST_TARGET "The destination is const")
 
 add_test(NAME command COMMAND ${CMAKE_COMMAND} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
          -P ${CMAKE_CURRENT_SOURCE_DIR}/Tool/CommandTest.cmake)

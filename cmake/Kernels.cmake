@@ -22,6 +22,8 @@ if(MilaCompute_HAS_CUDA)
   if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_STANDARD 20)
     enable_language(CUDA)
+    # Or the linker would take the host compiler's older C++ library.
+    set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CUDAToolkit_LIBRARY_DIR})
     set(MilaCompute_HAS_KERNELS ON)
   endif()
 endif()

@@ -1,5 +1,6 @@
 module;
 #define MILA_COMPUTE_IN_MODULE
+#include <Mila/Compute/Cuda/CudaGraph.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
@@ -13,6 +14,7 @@ export namespace Mila::Dnn::Compute {
 using Compute::Access;
 using Compute::CudaDeviceMemoryResource;
 using Compute::CudaError;
+using Compute::CudaGraph;
 using Compute::CudaManagedMemoryResource;
 using Compute::CudaPinnedMemoryResource;
 using Compute::CudaResource;

@@ -15,6 +15,7 @@ using Compute::Contents;
 using Compute::HostCopy;
 using Compute::HostResource;
 using Compute::HostTimeline;
+using Compute::ImmediateResource;
 using Compute::MemoryStatistics;
 using Compute::OutOfMemory;
 using Compute::OutOfMemoryHandler;

@@ -3,6 +3,7 @@
 module;
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <memory_resource>
 #include <new>

@@ -1,4 +1,5 @@
 #include <Tool/Demo.hpp>
+#include <Tool/DemoEngine.hpp>
 #include <Tool/Network.hpp>
 #include <Tool/Summary.hpp>
 
@@ -65,6 +66,8 @@ bool demo(const Trace& trace) {
                training.pool.allocations, training.pool.driverCalls, bytesAsText(training.weights.peakLiveBytes),
                bytesAsText(training.activations.peakLiveBytes));
 
+    const bool served = serveSmallModel();
+
     ReplayOptions options;
     options.dryRun = !cudaIsAvailable();
     ReplayResult result = replay(trace, options);
@@ -73,7 +76,7 @@ bool demo(const Trace& trace) {
         result = replay(trace, options);
     }
     fmt::print("\n== Replaying a model's allocations\n{}", replayAsText(trace, result));
-    return training.losses.back() < training.losses.front() / 10;
+    return served && training.losses.back() < training.losses.front() / 10;
 }
 
 } // namespace Mila::Tool

@@ -1,7 +1,9 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Platform/File.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
 #include <Tool/Demo.hpp>
 #include <Tool/Input.hpp>
+#include <Tool/Listing.hpp>
 #include <Tool/Report.hpp>
 #include <Tool/Summary.hpp>
 
@@ -87,12 +89,23 @@ Exit run(int argc, char** argv) {
     devices->add_flag("--all", arguments.all, "Print every field and attribute");
     devices->add_flag("--json", arguments.json, "Print a snapshot");
 
-    auto* tour = app.add_subcommand("demo", "List devices and traits, train a small network, and replay a trace");
+    auto* listing = app.add_subcommand("checkpoint", "List a checkpoint's tensors, and say what they need on a GPU");
+    listing->add_option("path", arguments.file, "A safetensors file, an index of shards, or a model's folder")
+        ->required();
+    listing->add_flag("--json", arguments.json, "Print JSON");
+
+    auto* tour =
+        app.add_subcommand("demo", "List devices and traits, train and serve small models, and replay a trace");
     tour->add_option("trace", arguments.file, "The trace to replay")->required();
 
     try {
         app.parse(argc, argv);
         arguments.namesDevice = device->count() != 0;
+        if (*listing) {
+            const Checkpoint checkpoint(arguments.file);
+            fmt::print("{}", arguments.json ? checkpointAsJson(checkpoint) : checkpointAsText(checkpoint));
+            return yes;
+        }
         if (*tour) {
             return demo(readTrace(arguments.file)) ? yes : no;
         }

@@ -6,13 +6,6 @@
 
 namespace Mila::Tool {
 
-std::string bytesAsText(std::size_t bytes) {
-    constexpr std::array units{"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-    const auto unit = static_cast<std::size_t>(std::bit_width(bytes | 1U) - 1) / 10;
-    return fmt::format("{:.{}f} {}", static_cast<double>(bytes) / static_cast<double>(std::size_t{1} << (10 * unit)),
-                       unit == 0 ? 0 : 2, units[unit]);
-}
-
 std::string replayAsText(const Trace& trace, const ReplayResult& result) {
     const MemoryStatistics& figures = result.statistics;
     std::string text =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Tensor/Printing.hpp>
 #include <Tool/Replay.hpp>
 
 namespace Mila::Tool {
@@ -7,7 +8,6 @@ namespace Mila::Tool {
 std::string replayAsText(const Trace& trace, const ReplayResult& result);
 std::string replayAsJson(const Trace& trace, const ReplayResult& result);
 
-/// As "1.50 GiB".
-std::string bytesAsText(std::size_t bytes);
+using Dnn::Compute::Detail::bytesAsText;
 
 } // namespace Mila::Tool

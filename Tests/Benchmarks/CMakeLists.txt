@@ -18,6 +18,8 @@ function(mila_compute_add_program name)
   target_link_libraries(${name} PRIVATE ${arg_LINK} MilaComputeTool ${CMAKE_DL_LIBS})
 endfunction()
 
+set_source_files_properties(BusyKernel.cu Rmm.cu Toolkit.cu PROPERTIES
+                            COMPILE_OPTIONS "--pre-include=${CMAKE_CURRENT_SOURCE_DIR}/FmtForNvcc.hpp")
 add_library(BusyKernel OBJECT BusyKernel.cu)
 target_link_libraries(BusyKernel PRIVATE fmt::fmt-header-only)
 
@@ -28,6 +30,7 @@ set_target_properties(bench-module PROPERTIES CXX_SCAN_FOR_MODULES ON)
 mila_compute_add_program(bench-toolkit Toolkit.cu LINK BusyKernel)
 mila_compute_add_program(bench-transfers Transfers.cpp ../Support/Kernels.cu)
 mila_compute_add_program(bench-regions Regions.cpp ../Support/Kernels.cu)
+mila_compute_add_program(bench-engine Engine.cpp ../Support/Kernels.cu)
 mila_compute_add_program(bench-rmm Rmm.cu LINK BusyKernel MilaRmm)
 mila_compute_add_program(bench-torch Torch.cpp LINK BusyKernel MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so)
 mila_compute_add_program(bench-adaptors Adaptors.cpp LINK MilaRmm MilaCublas)

@@ -5,6 +5,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstring>
+
 using namespace Mila::Dnn::Compute;
 using std::pair;
 

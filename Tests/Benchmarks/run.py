@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import disk
 from processes import Command, no_tables, run, run_in_turns
 
 from targets import Tables, misses
@@ -32,6 +34,15 @@ BUSY = {
     **dict.fromkeys(TORCH_MODES, "bench-torch"),
 }
 PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit", "CUDA pool": "bench-toolkit"}
+CHECKPOINTS = ((16, 290), (1, 10000))  # GiB, and tensors.
+LOADERS = {
+    "Mila Python": "torch",
+    "Mila Python, our allocator": "torch",
+    "safetensors": "safetensors",
+    "safetensors pread": "safetensors",
+    "fastsafetensors": "fastsafetensors",
+    "InstantTensor": "instanttensor",
+}
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
 COMPILED = ("compile default", *WITH_GRAPH_TREES)
@@ -181,6 +192,34 @@ def regions(tables: Tables, setup: Setup) -> None:
         run(tables, sys.executable, HERE / "pytorch_regions.py", name, *itertools.chain(*SLEEPERS))
 
 
+def engine(tables: Tables, setup: Setup) -> None:
+    for part in ("caches", "conversions"):
+        run(tables, setup.programs / "bench-engine", part)
+    run(tables, sys.executable, HERE / "pytorch_checkpoints.py", "conversions")
+
+
+def checkpoints(tables: Tables, setup: Setup) -> None:
+    """It needs 32 GiB in the temporary folder. A loader that is not installed is left out."""
+    program = setup.programs / "bench-engine"
+    ways = [way for way, package in LOADERS.items() if importlib.util.find_spec(package)]
+    for gibibytes, count in CHECKPOINTS:
+        row = f"{gibibytes} GiB in {count} tensors"
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, other = Path(temporary, "model"), Path(temporary, "other")
+            script = (sys.executable, HERE / "pytorch_checkpoints.py", "--model", str(gibibytes), str(count))
+            run(tables, *script, "--way=safetensors", f"--row={row}", f"--folder={other}", "save")
+            shutil.rmtree(other)
+            run(tables, *script, "--way=Mila Python", f"--row={row}", f"--folder={folder}", "save")
+            run(tables, program, "save", row, folder, other)
+            shutil.rmtree(other)
+            for name, prepare in ((row, disk.read_rate), (f"{row}, cold", disk.evict)):
+                prepare(folder)
+                run(tables, program, "load", name, folder)
+                load = (*script, f"--row={name}", f"--folder={folder}", "load")
+                run_in_turns(tables, [Command((*load, f"--way={way}")) for way in ways])
+            tables["loading a checkpoint, GB/s"][f"{row}, cold"]["the disk"] = disk.cold_rate(folder)
+
+
 def models(tables: Tables, _setup: Setup) -> None:
     run(tables, sys.executable, HERE / "pytorch_models.py")
 
@@ -214,7 +253,20 @@ def show(title: str, rows: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     in_pytorch = (jobs, torch_features, pinning, models)
-    every = (replays, busy, *in_pytorch, prediction, allocators, features, transfers, regions, cpu, cpu_loads)
+    every = (
+        replays,
+        busy,
+        *in_pytorch,
+        prediction,
+        allocators,
+        features,
+        transfers,
+        regions,
+        engine,
+        checkpoints,
+        cpu,
+        cpu_loads,
+    )
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", type=Path, help="the folder of the built programs")

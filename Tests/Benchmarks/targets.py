@@ -1,5 +1,6 @@
 """What the benchmarks must show."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,6 +22,10 @@ def peers(row: Row) -> list[float]:
 
 def quicker(table: str, times: float, ours: str = "Mila", *rows: str) -> Target:
     return Target(table, f"{ours} at {times}x the fastest peer", lambda row: row[ours] * times <= min(peers(row)), rows)
+
+
+def at_least(ours: str, times: float, peer: str, row: Row) -> bool:
+    return row[ours] >= times * (max(peers(row)) if peer == "the fastest loader" else row[peer])
 
 
 def at_most(table: str, most: float, *rows: str, ours: str = "Mila") -> Target:
@@ -121,6 +126,31 @@ TARGETS = [
     quicker("pinned pair, ns", 5),
     higher("checkpoint to device, GB/s", 2),
     Target("growing from 1 to 2 GiB", "2 GiB and a page", lambda row: row["peak, MiB"] <= 2050),
+    *(
+        Target(
+            "loading a checkpoint, GB/s",
+            f"{ours} at {times}x {peer}",
+            functools.partial(at_least, ours, times, peer),
+            rows,
+        )
+        for ours in ("Mila", "Mila Python")
+        for times, peer, rows in (
+            (5, "safetensors", ("16 GiB in 290 tensors",)),
+            (1, "the fastest loader", ("16 GiB in 290 tensors",)),
+            (0.9, "the disk", ("16 GiB in 290 tensors, cold",)),
+            (3, "safetensors", ("1 GiB in 10000 tensors",)),
+        )
+    ),
+    *(
+        Target(
+            "saving a checkpoint, GB/s",
+            f"{ours} at 2x safetensors",
+            functools.partial(at_least, ours, 2, "safetensors"),
+        )
+        for ours in ("Mila", "Mila Python")
+    ),
+    *(quicker(f"converting on the {place}, us", 1) for place in ("host", "device")),
+    Target("a warm cache", "5 us and no driver call", lambda row: row["us"] <= 5 and row["driver calls"] == 0),
     higher("first sleep, GB/s", 8),
     Target("share of the link, %", "85%", lambda row: min(row.values()) >= 85),
     Target("while asleep", "nothing on the card", lambda row: row["card, MiB"] <= 0),

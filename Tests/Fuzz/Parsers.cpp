@@ -1,4 +1,5 @@
 // For libFuzzer: any text is read, or refused with `std::invalid_argument`. What is read must replay and report.
+#include <Mila/Compute/Checkpoint/Safetensors.hpp>
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Tool/Report.hpp>
 #include <Tool/Summary.hpp>
@@ -39,5 +40,23 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
            });
     ifRead([text] { return devicesFromJson(text); },
            [](const auto& devices) { require(toJson(devicesFromJson(toJson(devices))) == toJson(devices)); });
+    namespace Safetensors = Detail::Safetensors;
+    ifRead(
+        [text] {
+            const std::size_t bytes = Safetensors::headerBytesOf(text, text.size());
+            return Safetensors::parseHeader(text.substr(Safetensors::sizeBytes, bytes), text.size());
+        },
+        [size](const Safetensors::Header& header) {
+            for (const StoredTensor& tensor : header.tensors) {
+                require(tensor.offset <= size && tensor.bytes <= size - tensor.offset);
+            }
+        });
+    ifRead([text] { return Safetensors::parseIndex(text); },
+           [](const Safetensors::Index& index) {
+               for (const auto& [name, file] : index) {
+                   require(
+                       (std::filesystem::path("/folder") / file).lexically_normal().native().starts_with("/folder/"));
+               }
+           });
     return 0;
 }

@@ -32,6 +32,25 @@ TEST_F(DLPack, EveryBackEndGoesOutAndBackWithoutACopy) {
     expectRoundTrip<CudaManagedMemoryResource>(kDLCUDAManaged);
 }
 
+TEST_F(DLPack, RunTimeTensorsGoOutAndBackWithoutACopy) {
+    for (const MemoryKind kind : {MemoryKind::cpu, MemoryKind::pinned, MemoryKind::managed, MemoryKind::device}) {
+        const auto tensor = std::make_shared<AnyTensor>(ElementType::bfloat16, AnyShape(2, 1, 3), kind);
+        fill(*tensor, 2.5);
+        {
+            AnyTensor imported = fromDLPack(toDLPack(tensor));
+            EXPECT_EQ(imported.data(), tensor->data());
+            EXPECT_EQ(toString(imported), toString(*tensor));
+            EXPECT_TRUE(fromDLPack(toDLPack(std::shared_ptr<const AnyTensor>(tensor))).view().readOnly());
+            EXPECT_FALSE(imported.view().readOnly());
+        }
+        DLManagedTensorVersioned* exported = toDLPack(tensor);
+        exported->dl_tensor.dtype.code = kDLOpaqueHandle;
+        EXPECT_THROW(std::ignore = fromDLPack(exported), std::invalid_argument);
+        EXPECT_EQ(tensor.use_count(), 2);
+        exported->deleter(exported);
+    }
+}
+
 TEST_F(DLPack, ATensorThatDoesNotMatchIsRefusedAndStaysTheCallers) {
     DLManagedTensorVersioned* exported = toDLPack(std::make_shared<const TensorBuffer<Half, Device>>(4));
     const auto refused = [](const char* why) { return ThrowsMessage<std::invalid_argument>(HasSubstr(why)); };

@@ -16,5 +16,14 @@ int main() {
     region.sleep(Contents::discard);
     region.wake();
     fill(weights, 1);
-    return matrix(1, 2) == 4 && matrix.shape() == Shape(2, 3) && !CudaDeviceProps().supportsFp8() ? 0 : 1;
+    TensorMap model;
+    AnyTensor& tensor =
+        model.try_emplace("weight", ElementType::bfloat16, matrix.shape(), Budget("some", 12, CpuMemoryResource()))
+            .first->second;
+    copy(matrix, tensor);
+    float seen = 0;
+    tensor.visit<2>([&seen]<IsHostMemoryResource R>(TensorView<const BFloat16, R, 2> view) { seen = view(1, 1); });
+    const bool anyWorks =
+        seen == 4 && toVector<float>(tensor.select(0, 1))[2] == 4 && toString(tensor.shape()) == "[2, 3]";
+    return anyWorks && matrix(1, 2) == 4 && matrix.shape() == Shape(2, 3) && !CudaDeviceProps().supportsFp8() ? 0 : 1;
 }

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/File.hpp>
 #include <Support/Basics.hpp>
 #include <Tool/Input.hpp>
 #include <Tool/Trace.hpp>

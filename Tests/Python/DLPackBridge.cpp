@@ -37,6 +37,13 @@ void fillTensor(DLManagedTensorVersioned* tensor, float value, CUstream_st* stre
     byMemory.at(tensor->dl_tensor.device.device_type)(tensor, value, stream);
 }
 
+/// Both stay their capsules'.
+void convertTensor(const DLManagedTensor* from, const DLManagedTensor* to) {
+    DLManagedTensor source{from->dl_tensor, nullptr, nullptr};
+    DLManagedTensor target{to->dl_tensor, nullptr, nullptr};
+    copy(fromDLPack(&source), fromDLPack(&target));
+}
+
 std::size_t liveBytes() {
     return CpuMemoryResource().statistics().liveBytes + CudaDeviceMemoryResource().statistics().liveBytes +
            CudaPinnedMemoryResource().statistics().liveBytes + CudaManagedMemoryResource().statistics().liveBytes;

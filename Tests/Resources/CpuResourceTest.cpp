@@ -126,12 +126,18 @@ TEST(Budget, KeepsItsLimitAcrossThreads) {
     EXPECT_EQ(shared.statistics().allocations, served);
 }
 
-TEST(Budget, ChargesAGrowingBufferAsItGrows) {
+TEST(Budget, ChargesAGrowingBufferWithThePagesThatItHolds) {
     const Budget cache("cache", 5 * mebi, CpuMemoryResource());
-    GrowingBuffer<char, Budget<CpuMemoryResource>> buffer(gibi, cache);
-    buffer.resize(5 * mebi);
-    EXPECT_THROW(buffer.resize(5 * mebi + 1), OutOfMemory);
-    EXPECT_EQ(cache.statistics().liveBytes, 5 * mebi);
+    {
+        GrowingBuffer<char, Budget<CpuMemoryResource>> buffer(gibi, cache);
+        EXPECT_EQ(cache.statistics().liveBytes, 0U);
+        buffer.resize(3 * mebi);
+        EXPECT_THROW(buffer.resize(4 * mebi + 1), OutOfMemory);
+        EXPECT_EQ(cache.statistics().liveBytes, 4 * mebi);
+        buffer.resize(1);
+        EXPECT_EQ(cache.statistics().liveBytes, 2 * mebi);
+    }
+    EXPECT_EQ(cache.statistics().liveBytes, 0U);
 }
 
 TEST(Budget, IsNotRefundedForAWrongFree) {

@@ -210,7 +210,8 @@ TEST(Sleep, HolesGetNoMemoryOnWakingHoweverLargeThePagesWere) {
     std::generate_n(std::back_inserter(blocks), 4096, [&] { return Bytes<Region<DryRun>>(2 * mebi, region); });
     region.sleep();
     region.wake();
-    std::erase_if(blocks, [index = 0](const auto& /*block*/) mutable { return index++ % 32 != 0; });
+    int index = 0; // Outside the predicate, which may be copied.
+    std::erase_if(blocks, [&index](const auto& /*block*/) { return index++ % 32 != 0; });
     region.sleep();
     region.wake();
     EXPECT_EQ(region.statistics().heldBytes, 256 * mebi);

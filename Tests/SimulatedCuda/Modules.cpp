@@ -1,4 +1,5 @@
-// The library's one kernel, thread by thread. Only a real GPU runs its PTX.
+// The library's kernels: the copy thread by thread, and the conversion by the host's. Only a real GPU runs their PTX.
+#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 #include <SimulatedCuda/Machine.hpp>
 
@@ -7,6 +8,7 @@
 namespace Simulated {
 namespace {
 
+using Mila::Dnn::Compute::Detail::ConvertKernelWork;
 using Mila::Dnn::Compute::Detail::CopyKernelWork;
 using Mila::Dnn::Compute::Detail::toAddress;
 using Mila::Dnn::Compute::Detail::toPointer;
@@ -36,6 +38,17 @@ void requireInReach(std::uintptr_t address, int device) {
             "a kernel was given memory that its device cannot reach");
 }
 
+CUresult convert(const ConvertKernelWork& work, std::size_t threads, CUstream stream) {
+    using Mila::Dnn::Compute::ElementType;
+    requireInReach(work.from, current().ordinal);
+    requireInReach(work.to, current().ordinal);
+    require(threads * ConvertKernelWork::lanes >= work.count, "a conversion had too few threads");
+    const Mila::Dnn::Compute::Detail::Conversion conversion{
+        static_cast<std::byte*>(toPointer(work.from)), static_cast<ElementType>(work.fromType),
+        static_cast<std::byte*>(toPointer(work.to)), static_cast<ElementType>(work.toType), work.count};
+    return machine().enqueue(stream, {[=] { convertHere(conversion); }, {}, nullptr});
+}
+
 } // namespace
 
 void addModuleFunctions(Driver& cu) {
@@ -49,15 +62,21 @@ void addModuleFunctions(Driver& cu) {
     cu.ModuleGetLoadingMode = [](CUmoduleLoadingMode* out) {
         return *out = machine().loadsEagerly ? CU_MODULE_EAGER_LOADING : CU_MODULE_LAZY_LOADING, CUDA_SUCCESS;
     };
-    cu.ModuleGetFunction = [](CUfunction* out, CUmodule module, const char* /*name*/) {
-        return call([=] { return *out = reinterpret_cast<CUfunction>(module), CUDA_SUCCESS; });
+    cu.ModuleGetFunction = [](CUfunction* out, CUmodule module, const char* name) {
+        const std::size_t converts = std::string_view(name) == "milaConvert" ? 1 : 0;
+        return call(
+            [=] { return *out = static_cast<CUfunction>(toPointer(2 * toAddress(module) + converts)), CUDA_SUCCESS; });
     };
     cu.LaunchKernel = [](CUfunction kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                          unsigned, CUstream stream, void** arguments, void**) {
         return unlessHeldUp([=] {
-            const auto work = *static_cast<CopyKernelWork*>(arguments[0]);
-            require(toAddress(kernel) == current().contextId && machine().queueOf(stream)->device == current().ordinal,
+            require(toAddress(kernel) / 2 == current().contextId &&
+                        machine().queueOf(stream)->device == current().ordinal,
                     "a kernel was launched outside its context");
+            if (toAddress(kernel) % 2 != 0) {
+                return convert(*static_cast<ConvertKernelWork*>(arguments[0]), std::size_t{blocks} * threads, stream);
+            }
+            const auto work = *static_cast<CopyKernelWork*>(arguments[0]);
             requireInReach(work.to, current().ordinal);
             requireInReach(work.from != 0 ? work.from : work.to, current().ordinal);
             const auto run = [=] {

@@ -1,7 +1,7 @@
 // Wrong code. The tests compile it with one case switched on, and expect that case's one message.
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+#include <Mila/Compute/Tensor/Copy.hpp>
 #include <Mila/Compute/Tensor/TensorAllocator.hpp>
-#include <Mila/Compute/Tensor/TensorBuffer.hpp>
 
 using namespace Mila::Dnn::Compute;
 
@@ -31,4 +31,13 @@ float read(TensorBuffer<float, CudaDeviceMemoryResource>& buffer) { return buffe
 #endif
 #ifdef HOST_CONTAINER
 auto make() { return std::vector<float, TensorAllocator<float, CudaDeviceMemoryResource>>(10); }
+#endif
+#ifdef FORGOTTEN_RANK
+auto make() { return TensorBuffer<float, CpuMemoryResource>({2, 3}, CpuMemoryResource()); }
+#endif
+#ifdef NO_CONVERSION
+void convert(TensorBuffer<int, CpuMemoryResource>& from, TensorBuffer<float, CpuMemoryResource>& to) { copy(from, to); }
+#endif
+#ifdef CONST_TARGET
+void write(const std::vector<float>& values) { copy(values, values); }
 #endif

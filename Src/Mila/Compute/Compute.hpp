@@ -1,7 +1,9 @@
 // Everything but the optional adaptors in Interop.
 #pragma once
 
+#include <Mila/Compute/Checkpoint/Checkpoint.hpp>
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Cuda/CudaGraph.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>

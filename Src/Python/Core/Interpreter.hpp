@@ -33,6 +33,12 @@ template <class... Objects> Object call(PyObject* function, const Objects&... ar
     return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
 }
 
+template <class... Places> void parse(PyObject* arguments, const char* format, Places*... places) {
+    if (PyArg_ParseTuple(arguments, format, places...) == 0) {
+        throw Raised();
+    }
+}
+
 /// Returns the action's result, or null with its exception set in Python.
 template <class Action> PyObject* forPython(const Action& action) noexcept {
     try {

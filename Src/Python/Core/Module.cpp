@@ -1,4 +1,5 @@
 // mila_compute._core: all that needs no PyTorch.
+#include "Checkpoints.hpp"
 #include "Cupy.hpp"
 #include "Regions.hpp"
 
@@ -39,6 +40,9 @@ PyMODINIT_FUNC PyInit__core() { // NOLINT(bugprone-reserved-identifier): Python 
                                 method<Regions::wake>("wake", METH_VARARGS),
                                 method<Regions::activeDevices>("active_devices", METH_NOARGS),
                                 method<Regions::importBlock>("import_block", METH_VARARGS),
+                                method<Checkpoints::open>("open_checkpoint", METH_VARARGS),
+                                method<Checkpoints::load>("load_checkpoint", METH_VARARGS),
+                                method<Checkpoints::save>("save_checkpoint", METH_VARARGS),
                                 method<Cupy::bind>("cupy_allocator", METH_VARARGS),
                                 method<Cupy::figures>("cupy_figures"),
                                 method<Cupy::allocatePinned>("allocate_pinned"),

@@ -1,6 +1,7 @@
 #include "Regions.hpp"
 
 #include "../NamedRegions.hpp"
+#include "Progress.hpp"
 
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Sharing/Sharing.hpp>
@@ -11,12 +12,6 @@ namespace {
 using namespace Dnn::Compute;
 
 constexpr const char* regionCapsule = "mila_compute.region";
-
-template <class... Places> void parse(PyObject* arguments, const char* format, Places*... places) {
-    if (PyArg_ParseTuple(arguments, format, places...) == 0) {
-        throw Raised();
-    }
-}
 
 Object wrap(NamedRegions::Named* region) {
     return region != nullptr ? owned(PyCapsule_New(region, regionCapsule, nullptr)) : none();
@@ -37,22 +32,6 @@ template <class Action> auto onResource(PyObject* region, int device, const Acti
         PyErr_SetString(PyExc_MemoryError, error.what());
         throw Raised();
     }
-}
-
-// Python's lock may take milliseconds to get, so it is told only now and then, and of the end.
-Progress progressOf(PyObject* callback) {
-    using Clock = std::chrono::steady_clock;
-    if (callback == Py_None) {
-        return {};
-    }
-    return [callback, due = Clock::now()](std::size_t done, std::size_t total) mutable {
-        if (done == total || Clock::now() >= due) {
-            const PyGILState_STATE state = PyGILState_Ensure();
-            const Detail::ScopeExit atEnd([state] { PyGILState_Release(state); });
-            call(callback, owned(PyLong_FromSize_t(done)), owned(PyLong_FromSize_t(total)));
-            due = Clock::now() + std::chrono::milliseconds(50);
-        }
-    };
 }
 
 template <class Action> Object withProgress(PyObject* arguments, const Action& action) {

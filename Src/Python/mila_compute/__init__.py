@@ -3,12 +3,15 @@
 import sys
 
 from mila_compute import _regions, _torch
+from mila_compute._checkpoints import load_checkpoint, save_checkpoint
 from mila_compute._regions import Statistics, asleep, region, set_limit, sleep, statistics, wake
 
 __all__ = [
     "Statistics",
     "asleep",
+    "load_checkpoint",
     "region",
+    "save_checkpoint",
     "set_limit",
     "sleep",
     "statistics",

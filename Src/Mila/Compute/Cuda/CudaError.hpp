@@ -35,4 +35,10 @@ private:
     int code_;
 };
 
+namespace Detail {
+
+/// Only a build without a CUDA toolkit has it.
+[[noreturn]] void refuseWithoutCuda();
+
+} // namespace Detail
 } // namespace Mila::Dnn::Compute

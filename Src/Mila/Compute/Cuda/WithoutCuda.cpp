@@ -4,16 +4,15 @@
 #include <Mila/Compute/Cuda/Stream.hpp>
 
 namespace Mila::Dnn::Compute {
-namespace {
 
-[[noreturn]] void refuse() { throw CudaError(CudaError::Cause::notBuilt, "this MilaCompute was built without CUDA"); }
+void Detail::refuseWithoutCuda() {
+    throw CudaError(CudaError::Cause::notBuilt, "this MilaCompute was built without CUDA");
+}
 
-} // namespace
-
-int cudaDeviceCount() { refuse(); }
-bool canAccessPeer(int /*device*/, int /*peer*/) { refuse(); }
-const CudaDeviceProps& CudaDeviceProps::query(int /*device*/) { refuse(); }
-void CudaDeviceProps::refresh() { refuse(); }
+int cudaDeviceCount() { Detail::refuseWithoutCuda(); }
+bool canAccessPeer(int /*device*/, int /*peer*/) { Detail::refuseWithoutCuda(); }
+const CudaDeviceProps& CudaDeviceProps::query(int /*device*/) { Detail::refuseWithoutCuda(); }
+void CudaDeviceProps::refresh() { Detail::refuseWithoutCuda(); }
 
 std::optional<Detail::CudaMemory> Detail::CudaMemory::within(std::span<const std::byte> /*memory*/) noexcept {
     return std::nullopt;
@@ -21,6 +20,7 @@ std::optional<Detail::CudaMemory> Detail::CudaMemory::within(std::span<const std
 void Detail::CudaMemory::joinOthers() noexcept {}
 void Detail::awaitIfPinned(std::initializer_list<std::span<const std::byte>> /*memories*/,
                            const StreamRef& /*stream*/) {}
+int Detail::deviceOf(const void* /*pointer*/) { refuseWithoutCuda(); }
 void Detail::awaitAllWork() noexcept {}
 
 } // namespace Mila::Dnn::Compute

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <Mila/Compute/Cuda/Pointers.hpp>
-#include <Mila/Compute/Tensor/TensorView.hpp>
-#include <Mila/Compute/Tensor/Transfers.hpp>
+#include <Mila/Compute/Tensor/Copy.hpp>
 
 #include <dlpack/dlpack.h>
 
@@ -22,15 +21,31 @@ template <> inline constexpr DLDataTypeCode dlpackCode<Half> = kDLFloat;
 template <> inline constexpr DLDataTypeCode dlpackCode<BFloat16> = kDLBfloat;
 template <> inline constexpr DLDataTypeCode dlpackCode<Fp8E4M3> = kDLFloat8_e4m3fn;
 template <> inline constexpr DLDataTypeCode dlpackCode<Fp8E5M2> = kDLFloat8_e5m2;
+template <> inline constexpr DLDataTypeCode dlpackCode<Fp8E8M0> = kDLFloat8_e8m0fnu;
 template <> inline constexpr DLDataTypeCode dlpackCode<Fp4E2M1> = kDLFloat4_e2m1fn;
 template <> inline constexpr DLDataTypeCode dlpackCode<Int4> = kDLInt;
 template <> inline constexpr DLDataTypeCode dlpackCode<UInt4> = kDLUInt;
 
 namespace Detail {
 
-template <class R> consteval DLDeviceType dlpackDevice() {
-    static_assert(placeOf<R>() != Place::foreign, "DLPack cannot describe this resource's memory");
-    return std::array{kDLCPU, kDLCUDAHost, kDLCUDAManaged, kDLCUDA, kDLExtDev}[static_cast<std::size_t>(placeOf<R>())];
+/// Throws `std::invalid_argument` for foreign memory.
+constexpr DLDeviceType dlpackDevice(MemoryKind kind) {
+    return kind != MemoryKind::foreign
+               ? std::array{kDLCPU, kDLCUDAHost, kDLCUDAManaged, kDLCUDA}.at(static_cast<std::size_t>(kind))
+               : throw std::invalid_argument("DLPack cannot describe this resource's memory");
+}
+
+template <class T> constexpr DLDataType dlpackType() noexcept { return {dlpackCode<T>, elementBits<T>, 1}; }
+
+template <class T, class R, std::size_t Rank> DLDataType dlpackTypeOf(const TensorView<T, R, Rank>& /*view*/) noexcept {
+    static_assert(memoryKindOf<R> != MemoryKind::foreign, "DLPack cannot describe this resource's memory");
+    return dlpackType<std::remove_const_t<T>>();
+}
+
+inline DLDataType dlpackTypeOf(const AnyView& view) noexcept {
+    DLDataType type{};
+    withElementType(view.type(), [&type]<class T>(std::type_identity<T>) { type = dlpackType<T>(); });
+    return type;
 }
 
 inline void expectOfDLPack(bool holds, const char* what) {
@@ -39,49 +54,47 @@ inline void expectOfDLPack(bool holds, const char* what) {
     }
 }
 
-/// Whether the memory may be used as `R`'s. PyTorch labels pinned memory as the CPU's, and managed as the device's.
-template <class R> bool isMemoryOf(const DLTensor& tensor, bool empty) {
+/// Whether the memory may be used as that kind. PyTorch labels pinned memory as the CPU's, and managed as the device's.
+inline bool isMemoryOf(MemoryKind kind, const DLTensor& tensor, bool empty) {
     const DLDeviceType label = tensor.device.device_type;
-    const auto reallyIs = [&](CudaMemory::Kind kind) {
+    const auto reallyIs = [&](CudaMemory::Kind wanted) {
         const auto memory = CudaMemory::within({static_cast<const std::byte*>(tensor.data), empty ? 0U : 1U});
-        return empty || (memory && memory->kind == kind);
+        return empty || (memory && memory->kind == wanted);
     };
-    if constexpr (placeOf<R>() == Place::pageable) {
-        return label == kDLCPU || label == kDLCUDAHost;
-    } else if constexpr (placeOf<R>() == Place::pinned) {
-        return label == kDLCUDAHost || (label == kDLCPU && reallyIs(CudaMemory::Kind::pinned));
-    } else if constexpr (placeOf<R>() == Place::managed) {
-        return label == kDLCUDAManaged ||
-               ((label == kDLCUDA || label == kDLCPU) && reallyIs(CudaMemory::Kind::managed));
-    } else {
-        return label == dlpackDevice<R>() || label == kDLCUDAManaged;
-    }
+    return label == dlpackDevice(kind) ||
+           (kind == MemoryKind::cpu       ? label == kDLCUDAHost
+            : kind == MemoryKind::pinned  ? label == kDLCPU && reallyIs(CudaMemory::Kind::pinned)
+            : kind == MemoryKind::managed ? (label == kDLCUDA || label == kDLCPU) && reallyIs(CudaMemory::Kind::managed)
+                                          : label == kDLCUDAManaged);
 }
 
-template <class T, class R, std::size_t Rank>
-TensorView<T, R, Rank> viewOfDLPack(const DLTensor& tensor, std::uint64_t flags) {
+/// Checks a tensor that is to be used as elements of that type, in that kind of memory. `layout` must have its rank,
+/// and gets its sizes. Returns the first element's address.
+template <class Sizes>
+void* readDLPack(const DLTensor& tensor, std::uint64_t flags, DLDataType type, std::size_t alignment, MemoryKind kind,
+                 Layout<Sizes>& layout) {
+    auto& [shape, strides] = layout;
+    const std::size_t rank = shape.size();
+    const bool packed = type.bits < CHAR_BIT;
     // CuPy divides a negative stride in bytes as if it had no sign, which leaves a huge one.
     constexpr std::int64_t largestStride = std::int64_t{1} << 56;
-    const bool padded = IsPacked<T> && (flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0;
-    const bool inPairs = IsPacked<T> && Rank != 0 && tensor.dtype.lanes == 2; // Sizes and strides count bytes.
-    expectOfDLPack(tensor.dtype.code == dlpackCode<std::remove_const_t<T>> && tensor.dtype.bits == elementBits<T> &&
+    const bool padded = packed && (flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0;
+    const bool inPairs = packed && rank != 0 && tensor.dtype.lanes == 2; // Sizes and strides count bytes.
+    expectOfDLPack(tensor.dtype.code == type.code && tensor.dtype.bits == type.bits &&
                        (tensor.dtype.lanes == 1 || inPairs) && !padded,
                    "its element type differs");
-    expectOfDLPack(std::cmp_equal(tensor.ndim, Rank), "its rank differs");
-    expectOfDLPack(Rank == 0 || tensor.shape != nullptr, "it has no shape");
-    expectOfDLPack(std::is_const_v<T> || (flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0,
-                   "it is read-only, so its elements must be const");
-    const std::span sizes(tensor.shape, Rank);
+    expectOfDLPack(std::cmp_equal(tensor.ndim, rank), "its rank differs");
+    expectOfDLPack(rank == 0 || tensor.shape != nullptr, "it has no shape");
+    const std::span sizes(tensor.shape, rank);
     expectOfDLPack(std::ranges::none_of(sizes, [](std::int64_t size) { return size < 0; }), "a size is negative");
     const bool empty = std::ranges::find(sizes, 0) != sizes.end();
     expectOfDLPack(empty || tensor.data != nullptr, "it has elements but no memory");
     CudaMemory::joinOthers();
-    expectOfDLPack(isMemoryOf<R>(tensor, empty), "it is in another kind of memory");
+    expectOfDLPack(isMemoryOf(kind, tensor, empty), "it is in another kind of memory");
 
-    Shape<Rank> shape;
     std::ranges::copy(sizes, shape.begin());
-    Shape<Rank> strides = denseStrides(shape);
-    for (std::size_t axis = 0; axis != Rank && tensor.strides != nullptr; ++axis) {
+    strides = denseStrides(shape);
+    for (std::size_t axis = 0; axis != rank && tensor.strides != nullptr; ++axis) {
         const bool forwards = tensor.strides[axis] >= 0 && tensor.strides[axis] < largestStride;
         expectOfDLPack(forwards || empty || shape[axis] == 1, "a stride is negative"); // Nothing steps along those.
         strides[axis] = forwards ? static_cast<std::size_t>(tensor.strides[axis]) : strides[axis];
@@ -93,11 +106,42 @@ TensorView<T, R, Rank> viewOfDLPack(const DLTensor& tensor, std::uint64_t flags)
         strides.back() = 1;
     }
     const Address start = tensor.data != nullptr ? toAddress(tensor.data) + tensor.byte_offset : 0;
-    expectOfDLPack(empty || start % alignof(T) == 0, "its elements are not aligned");
-    return {static_cast<T*>(toPointer(start)),
-            shape,
-            strides,
-            {{.device = tensor.device.device_type == kDLCUDA ? tensor.device.device_id : -1}}};
+    expectOfDLPack(empty || start % alignment == 0, "its elements are not aligned");
+    return toPointer(start);
+}
+
+inline ViewOwner ownerOfDLPack(const DLTensor& tensor) noexcept {
+    return {{.device = tensor.device.device_type == kDLCUDA ? tensor.device.device_id : -1}};
+}
+
+template <class T, class R, std::size_t Rank>
+TensorView<T, R, Rank> viewOfDLPack(const DLTensor& tensor, std::uint64_t flags) {
+    static_assert(memoryKindOf<R> != MemoryKind::foreign, "DLPack cannot describe this resource's memory");
+    Layout<Shape<Rank>> layout;
+    void* start = readDLPack(tensor, flags, dlpackType<std::remove_const_t<T>>(), alignof(T), memoryKindOf<R>, layout);
+    expectOfDLPack(std::is_const_v<T> || (flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0,
+                   "it is read-only, so its elements must be const");
+    return {static_cast<T*>(start), layout.shape, layout.strides, ownerOfDLPack(tensor)};
+}
+
+inline AnyView anyViewOfDLPack(const DLTensor& tensor, std::uint64_t flags) {
+    constexpr int mostAxes = 64;
+    ElementType type{};
+    expectOfDLPack(findElementType([&]<class T>(std::type_identity<T>, const ElementInfo& info) {
+                       return type = info.type,
+                              tensor.dtype.code == dlpackCode<T> && tensor.dtype.bits == elementBits<T>;
+                   }),
+                   "its elements have no ElementType");
+    const std::array kinds{MemoryKind::cpu, MemoryKind::pinned, MemoryKind::managed, MemoryKind::device};
+    const auto kind = std::ranges::find(kinds, tensor.device.device_type, dlpackDevice);
+    expectOfDLPack(kind != kinds.end(), "its memory is neither the host's nor CUDA's");
+    expectOfDLPack(tensor.ndim >= 0 && tensor.ndim <= mostAxes, "its rank is not from 0 to 64");
+    Layout<AnyShape> layout;
+    layout.shape.resize(static_cast<std::size_t>(tensor.ndim));
+    void* start =
+        readDLPack(tensor, flags, {tensor.dtype.code, tensor.dtype.bits, 1}, bytesOfElements(type, 1), *kind, layout);
+    const AnyView view(start, type, *kind, layout.shape, layout.strides, ownerOfDLPack(tensor));
+    return (flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0 ? view.asReadOnly() : view;
 }
 
 } // namespace Detail

@@ -1,14 +1,11 @@
 #include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
-#include <fcntl.h>
 #include <linux/membarrier.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
-#include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -25,7 +22,6 @@
 #include <cstring>
 #include <new>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <tuple>
 
@@ -174,74 +170,5 @@ std::string_view environment(const char* name) noexcept {
 }
 
 bool errorsGoToTerminal() noexcept { return isatty(STDERR_FILENO) != 0; }
-
-File::File(std::string path, int flags)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
-    if (descriptor_ < 0) {
-        fail("open");
-    }
-}
-
-File::~File() {
-    if (descriptor_ >= 0) {
-        flock(descriptor_, LOCK_UN); // Or a forked child would keep the lock.
-        close(descriptor_);
-    }
-}
-
-File File::toRead(const std::string& path) { return {path, O_RDONLY | O_NONBLOCK}; } // A pipe would hang in `open`.
-
-File File::toWrite(const std::string& path) {
-    File file(path, O_WRONLY | O_CREAT | O_APPEND);
-    if (flock(file.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        return toWrite(path + "." + std::to_string(getpid()));
-    }
-    if (ftruncate(file.descriptor_, 0) != 0 && errno != EINVAL) { // A pipe has nothing to empty.
-        file.fail("empty");
-    }
-    return file;
-}
-
-std::uint64_t File::size() const {
-    struct stat status{};
-    if (fstat(descriptor_, &status) != 0) {
-        fail("read");
-    }
-    if (!S_ISREG(status.st_mode)) {
-        errno = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
-        fail("read");
-    }
-    return static_cast<std::uint64_t>(status.st_size);
-}
-
-void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
-    for (std::size_t done = 0; done < bytes;) {
-        const ssize_t count =
-            pread(descriptor_, static_cast<std::byte*>(into) + done, bytes - done, static_cast<off_t>(offset + done));
-        if (count == 0) {
-            errno = ENODATA;
-            fail("read past the end of");
-        }
-        if (count < 0 && errno != EINTR) {
-            fail("read");
-        }
-        done += count > 0 ? static_cast<std::size_t>(count) : 0;
-    }
-}
-
-void File::append(std::string_view text) const {
-    while (!text.empty()) {
-        const ssize_t count = ::write(descriptor_, text.data(), text.size());
-        if (count < 0 && errno != EINTR) {
-            fail("write");
-        }
-        text.remove_prefix(count > 0 ? static_cast<std::size_t>(count) : 0);
-    }
-}
-
-void File::fail(const char* action) const {
-    const int error = errno;
-    throw std::system_error(error, std::generic_category(), std::string("cannot ") + action + " " + path_);
-}
 
 } // namespace Mila::Dnn::Compute::Detail::System

@@ -63,32 +63,4 @@ std::string_view environment(const char* name) noexcept;
 
 bool errorsGoToTerminal() noexcept;
 
-/// An open file. Failures throw `std::system_error`, with the path.
-class File {
-public:
-    static File toRead(const std::string& path);
-
-    /// Empties the file. If another process is writing it, this one's number is added to the path.
-    static File toWrite(const std::string& path);
-
-    File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-    File& operator=(File&&) = delete;
-    ~File();
-
-    [[nodiscard]] std::uint64_t size() const;
-
-    /// Reads exactly `bytes`. Any thread may call it.
-    void read(void* into, std::size_t bytes, std::uint64_t offset) const;
-
-    /// What was appended is in the file even if the process is killed next.
-    void append(std::string_view text) const;
-
-private:
-    File(std::string path, int flags);
-    [[noreturn]] void fail(const char* action) const;
-
-    std::string path_;
-    int descriptor_;
-};
-
 } // namespace Mila::Dnn::Compute::Detail::System

@@ -27,6 +27,7 @@ struct Span {
 
     [[nodiscard]] Address end() const noexcept { return address + size; }
     [[nodiscard]] bool contains(Span other) const noexcept { return address <= other.address && other.end() <= end(); }
+    [[nodiscard]] bool overlaps(Span other) const noexcept { return address < other.end() && other.address < end(); }
 };
 
 /// `step` is a power of two.

@@ -4,14 +4,15 @@
 
 namespace Mila::Dnn::Compute {
 
-void PageSource::transfer(const Transfer& transfer) {
-    using namespace Detail;
+void PageSource::transfer(const Transfer& transfer) { Detail::transferInPlace(transfer); }
+
+void Detail::transferInPlace(const PageSource::Transfer& transfer) {
     const Parcels parcels(transfer.spans);
     std::atomic<std::size_t> done{0};
     forEachChunk(parcels.bytes(), 4 * mebibyte, [&](std::size_t offset, std::size_t bytes, std::size_t thread) {
-        parcels.forEachPart(offset, bytes, [&](Span part, std::size_t /*before*/) {
+        parcels.forEachPart(offset, bytes, [&](std::size_t span, Span part, std::size_t /*before*/) {
             transfer.prepare(part.end());
-            transfer.copy(part, static_cast<std::byte*>(toPointer(part.address)));
+            transfer.copy(span, part, static_cast<std::byte*>(toPointer(part.address)));
         });
         if (const std::size_t sum = done += bytes; thread == 0 && transfer.progress) {
             transfer.progress(sum, parcels.bytes());

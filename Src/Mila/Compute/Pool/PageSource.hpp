@@ -35,9 +35,9 @@ public:
     /// A move of the pages' bytes to or from the host.
     struct Transfer {
         bool toHost = true;
-        std::span<const Detail::Span> spans; ///< In order of address.
+        std::span<const Detail::Span> spans; ///< In order of address, if `prepare` is given.
         /// Reads or writes the bytes of a part of a span, which the host finds at `bytes`. Several threads call it.
-        std::function<void(Detail::Span part, std::byte* bytes)> copy;
+        std::function<void(std::size_t span, Detail::Span part, std::byte* bytes)> copy;
         /// Must have returned before the pages below `end` are touched.
         std::function<void(Address end)> prepare = [](Address /*end*/) {};
         Progress progress{};

@@ -181,24 +181,54 @@ void* Pool::allocateExtensible(std::size_t bytes, std::size_t capacity, Timeline
     if (!canExtend()) {
         throw std::logic_error("blocks in " + name() + " cannot grow in place");
     }
-    return allocateBy(bytes, timeline, [&](Lane& lane) {
-        return supplier_.allocateExtensible({lane, timeline, {bytes}, mayWait}, std::min(capacity, capacity_));
+    void* pointer = allocateBy(0, timeline, [&](Lane& lane) {
+        return supplier_.allocateExtensible({lane, timeline, {}, mayWait},
+                                            std::min(std::max(bytes, capacity), capacity_));
     });
+    ScopeExit rollback([&] { deallocate(pointer, 0, timeline); });
+    if (bytes != 0) {
+        extend(pointer, bytes);
+    }
+    rollback.cancel();
+    return pointer;
+}
+
+template <class Action> void Pool::withExtensible(void* pointer, const Action& action) {
+    const auto inPool = [&](Pool& pool) {
+        Block* block = nullptr;
+        Lane* lane = pool.partitions_.findHome(toAddress(pointer), nullptr, [&](Lane& home) {
+            return (block = home.enterAt(toAddress(pointer))) != nullptr;
+        });
+        if (lane != nullptr) {
+            const ScopeExit atEnd([lane] { lane->leave(); });
+            if (!block->extensible) {
+                throw std::length_error("only a block from allocateExtensible can change its size");
+            }
+            action(pool, *lane, static_cast<Extensible&>(*block));
+        }
+        return lane != nullptr;
+    };
+    if (!inPool(*this) && !(parent_ != nullptr ? parent_ : this)->findMember(inPool)) {
+        throwNotLive(pointer);
+    }
 }
 
 void Pool::extend(void* pointer, std::size_t bytes) {
-    Block* block = nullptr;
-    Lane* lane = partitions_.findHome(
-        toAddress(pointer), nullptr, [&](Lane& home) { return (block = home.enterAt(toAddress(pointer))) != nullptr; });
-    if (lane == nullptr) {
-        return findBlock(pointer).first->extend(pointer, bytes);
-    }
-    const ScopeExit atEnd([lane] { lane->leave(); });
-    if (bytes > block->requested) {
-        untilThereIsRoom(bytes > capacity_ ? bytes : bytes - block->requested,
-                         [&] { return supplier_.extend(*lane, block, bytes); });
-        context_.usage.watch(lane->account());
-    }
+    withExtensible(pointer, [bytes](Pool& pool, Lane& lane, Extensible& block) {
+        if (bytes > block.requested) {
+            pool.untilThereIsRoom(bytes > pool.capacity_ ? bytes : bytes - block.requested,
+                                  [&] { return pool.supplier_.extend(lane, block, bytes); });
+            pool.context_.usage.watch(lane.account());
+        }
+    });
+}
+
+void Pool::shrink(void* pointer, std::size_t bytes) {
+    withExtensible(pointer, [bytes](Pool& pool, Lane& lane, Extensible& block) {
+        if (bytes < block.requested) {
+            pool.supplier_.shrink(lane, block, bytes);
+        }
+    });
 }
 
 void Pool::free(Lane::Free call) noexcept {
@@ -287,13 +317,13 @@ void Pool::setOutOfMemoryHandler(OutOfMemoryHandler handler) {
 
 void Pool::validate() {
     const std::size_t pageBytes = growth_->validate();
-    std::size_t bytes = 0;
+    std::size_t bytes = context_.extensibles.validate();
     partitions_.forEach([&bytes](Partition& partition) {
         partition.validate();
         bytes += partition.commons().bytes();
     });
     partitions_.forEachLane([&bytes](const Lane& lane) { bytes += lane.bytes(); });
-    ensure(bytes == pageBytes, "every page is in a heap");
+    ensure(bytes == pageBytes, "every page is in a heap or an extensible block");
     std::size_t held = growth_->held();
     for (const auto& region : regions_->all()) {
         region->validate();
@@ -339,6 +369,7 @@ void Pool::beforeFork() noexcept {
     if (!source_->shape().lostInFork) {
         growth_->mutex().lock();
         partitions_.lockAll();
+        context_.extensibles.mutex().lock();
         growth_->lostMutex().lock();
     }
     regions_->mutex().lock();
@@ -360,6 +391,7 @@ void Pool::afterFork(bool inChild) noexcept {
         growth_->forgetOtherThreads();
     }
     growth_->lostMutex().unlock();
+    context_.extensibles.mutex().unlock();
     partitions_.unlockAll(inChild);
     growth_->mutex().unlock();
     if (inChild) {

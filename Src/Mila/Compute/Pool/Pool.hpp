@@ -109,7 +109,7 @@ public:
     /// Returns what `timeline` has yet to wait for, because it may touch what the block held before.
     std::optional<Detail::Fence> recordUse(const void* pointer, Timeline& timeline);
 
-    /// Whether the source can add pages to a range, as the next two calls need.
+    /// Whether the source can add pages to a range, as the next calls need.
     [[nodiscard]] bool canExtend() const noexcept { return growth_->canExtend(); }
 
     /// A block that `extend` can lengthen in place, up to `capacity`.
@@ -117,6 +117,14 @@ public:
 
     /// Lengthens such a block to `bytes`. If that fails, the block is as it was.
     void extend(void* pointer, std::size_t bytes);
+
+    /// Shortens it. The pool has the pages beyond once the work that is queued on the block has ended.
+    void shrink(void* pointer, std::size_t bytes);
+
+    /// The memory that such a block holds with so many bytes: whole pages.
+    [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {
+        return bytes <= capacity_ ? Detail::Extensibles::pageEndFor(bytes, source_->shape().granularity) : bytes;
+    }
 
     /// Whether calls must take the slow path now.
     [[nodiscard]] bool diverted() const noexcept { return diverted_.load(std::memory_order_relaxed) != 0; }
@@ -223,6 +231,7 @@ private:
     Lane& enter(Timeline& timeline);
     template <class Attempt> void* allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt);
     template <class Attempt> void untilThereIsRoom(std::size_t bytes, const Attempt& attempt);
+    template <class Action> void withExtensible(void* pointer, const Action& action);
     bool makeRoom(std::size_t bytes, bool& relativesTrimmed);
     bool trimRelatives(std::size_t bytes);
     void dropClosedRegions();

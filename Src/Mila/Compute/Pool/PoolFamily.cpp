@@ -56,8 +56,8 @@ void Pool::close() noexcept {
 
 void Pool::dropClosedRegions() {
     regions_->removeIf([](const Pool& region, MemoryStatistics& former) {
-        const bool gone =
-            region.closed_ && region.growth_->mappings() + region.heldBytes() == 0 && !region.growth_->hasLost();
+        const bool gone = region.closed_ && region.growth_->mappings() + region.heldBytes() == 0 &&
+                          region.context_.extensibles.liveBlocks() == 0 && !region.growth_->hasLost();
         if (gone) {
             region.addCounts(former);
         }
@@ -199,7 +199,7 @@ std::size_t Pool::metadataBytes() {
     std::size_t bytes = 0;
     forEachMember([&bytes](Pool& member) {
         bytes += sizeof(Pool) + member.growth_->mappings() * sizeof(Page) +
-                 (member.lost_ ? 0 : member.partitions_.metadataBytes());
+                 (member.lost_ ? 0 : member.partitions_.metadataBytes() + member.context_.extensibles.metadataBytes());
     });
     return bytes;
 }
@@ -215,11 +215,17 @@ void Pool::forEachLiveBlock(const std::function<void(void*, std::size_t)>& visit
 std::map<std::uint64_t, std::vector<Span>> Pool::survey() {
     std::map<std::uint64_t, std::vector<Span>> all{{0, {}}};
     forEachMember([&all](Pool& member) {
-        for (const auto& [number, spans] : member.asleep() ? decltype(all)() : member.partitions_.survey()) {
-            all[number].insert(all[number].end(), spans.begin(), spans.end());
-            std::ranges::sort(all[number], {}, &Span::address);
+        if (member.asleep()) {
+            return;
+        }
+        std::ranges::copy(member.context_.extensibles.spans(), std::back_inserter(all[0]));
+        for (const auto& [number, spans] : member.partitions_.survey()) {
+            std::ranges::copy(spans, std::back_inserter(all[number]));
         }
     });
+    for (auto& [number, spans] : all) {
+        std::ranges::sort(spans, {}, &Span::address);
+    }
     return all;
 }
 

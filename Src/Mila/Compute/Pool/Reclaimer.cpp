@@ -115,22 +115,31 @@ std::vector<Fence> Reclaimer::recallAll(std::size_t leastHole, bool onlyReady) {
         append(outstanding, partition->commons().fences(nullptr, unbounded));
     }
     append(outstanding, growth_->retiredFences());
+    append(outstanding, context_->extensibles.fences());
     return outstanding;
 }
 
-void Reclaimer::releaseUnused(bool discard) {
+void Reclaimer::releaseUnused(bool discard, std::size_t goal) {
+    releaseSpare(goal);
     for (const auto& partition : partitions_->all()) {
         Commons& commons = partition->commons();
         anyPending(commons.fences(nullptr, unbounded));
-        growth_->releasePages(commons, commons.filterFor(nullptr), discard);
+        growth_->releasePages(commons, commons.filterFor(nullptr), discard, goal);
     }
 
     source_->tidy();
 }
 
-void Reclaimer::releaseIdle() {
+void Reclaimer::releaseSpare(std::size_t goal) {
+    if (const std::size_t held = growth_->held(); held > goal || goal == 0) {
+        anyPending(context_->extensibles.fences());
+        growth_->releaseSpare(context_->extensibles, goal != 0 ? held - goal : unbounded);
+    }
+}
+
+void Reclaimer::releaseIdle(std::size_t goal) {
     recallAll(source_->shape().granularity, true);
-    releaseUnused(false);
+    releaseUnused(false, goal);
 }
 
 // Only one whose end CUDA reports, which it does late.
@@ -145,6 +154,7 @@ bool Reclaimer::pollFindsAGraphInTheWay() {
             }
         }
     }
+    append(fences, context_->extensibles.fences());
     return std::ranges::count_if(fences, [](const Fence& fence) {
                return fence.poll() == Timeline::Progress::blocked && !fence.timeline->keepsLayout();
            }) != 0;
@@ -221,7 +231,7 @@ void Reclaimer::releaseAll(bool remember) {
     Stitches stitches;
     partitions_->forEachLane([&](Lane& lane) { lane.clear(stitches); });
     partitions_->forEach([&](Partition& partition) { partition.commons().clear(stitches); });
-    growth_->releaseAll(stitches);
+    growth_->releaseAll(stitches, context_->extensibles);
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -20,8 +20,11 @@ public:
     /// Waits, for a bounded time, until `attempt` succeeds or the lane's deferred frees are in proportion.
     bool awaitOwnFrees(Lane& lane, std::size_t size, const std::function<bool()>& attempt);
 
-    /// Returns the unused pages whose work has ended.
-    void releaseIdle();
+    /// Returns unused pages whose work has ended, until the pool holds no more than `goal`.
+    void releaseIdle(std::size_t goal = 0);
+
+    /// The same for the spare pages of extensible blocks alone.
+    void releaseSpare(std::size_t goal);
 
     /// Takes back all that lanes keep, and returns it as its work ends, until `enough()`. False if that never holds.
     bool releaseUntil(const std::function<bool()>& enough);
@@ -39,7 +42,7 @@ private:
     bool pollFindsAGraphInTheWay();
     bool reclaim(std::size_t leastHole, const std::function<bool()>& enough);
     std::vector<Fence> recallAll(std::size_t leastHole, bool onlyReady);
-    void releaseUnused(bool discard);
+    void releaseUnused(bool discard, std::size_t goal = 0);
 
     LaneContext* context_;
     Partitions* partitions_;

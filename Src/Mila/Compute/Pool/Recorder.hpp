@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/File.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/PoolName.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>

@@ -78,9 +78,12 @@ void* Supplier::grow(const Call& call, Effort effort) {
         .mayStitch = policy.prefersStitching(size, growth_->held(), context_->usage.peak()),
         .mayWait = call.mayWait || !growth_->reusesMemory(),
         .coarse = loan && policy.overlapsFreely(),
-        .bloated = !growth_->canExtend() && bloated(lane, size, Tuning::idleShareForSegments)};
+        .bloated = !growth_->canExtend() && bloated(lane, size)};
     if (!need.tight() && growth_->releasesFirst(need)) {
         reclaimer_->releaseIdle();
+    }
+    if (const auto goal = context_->extensibles.spareBytes() != 0 ? goalBefore(size) : std::nullopt) {
+        reclaimer_->releaseSpare(*goal);
     }
     if (!loan && growth_->stitches() && (!policy.shares() || need.tight())) {
         lane.keepForStitch(size, granularity_);
@@ -183,35 +186,59 @@ void* Supplier::waitForDeferred(const Call& call) {
     return pointer;
 }
 
-// Extensible blocks take only new pages, so the old ones must go. A busy lane is never idle, and its own go with a
-// fence.
-bool Supplier::withFreshPages(Lane& lane, std::size_t bytes, const std::function<bool()>& attempt) {
-    if (bloated(lane, bytes, Tuning::idleShareForExtensible)) {
-        lane.giveUpAll(granularity_);
-        reclaimer_->releaseIdle();
-    }
-    return attempt() || (!cannotFit(bytes) && reclaimer_->releaseUntil(attempt));
+// What the pool may hold before it grows by `more`, if its peak is to stay near that of the live bytes. Empty if it
+// holds about that little.
+std::optional<std::size_t> Supplier::goalBefore(std::size_t more) {
+    const std::size_t live = context_->usage.statistics(false).liveBytes;
+    const std::size_t needed =
+        std::max(context_->usage.peak(), live + more) + context_->extensibles.liveBlocks() * granularity_;
+    const std::size_t tolerated = needed + needed / Tuning::idleShareForExtensible + Tuning::idleBytesForEachThread;
+    return growth_->held() + more > tolerated ? std::optional(std::max<std::size_t>(needed - more, 1)) : std::nullopt;
 }
 
 void* Supplier::allocateExtensible(const Call& call, std::size_t capacity) {
-    reclaimer_->collect(call.lane, call.mayWait);
-    Block* block = nullptr;
-    const auto attempt = [&] {
-        return (block = growth_->supplyExtensible(call.lane, call.request.bytes, capacity)) != nullptr;
-    };
-    return withFreshPages(call.lane, call.request.bytes, attempt) ? call.lane.adopt(block, call.request, false)
-                                                                  : nullptr;
+    Extensibles& all = context_->extensibles;
+    const std::size_t rangeBytes = Extensibles::pageEndFor(std::max<std::size_t>(capacity, 1), granularity_);
+    Extensible* block = nullptr;
+    const auto reused = [&] { return (block = all.reuse(rangeBytes, call.lane.follower())) != nullptr; };
+    const auto added = [&] { return (block = growth_->addExtensible(all, rangeBytes)) != nullptr; };
+    if (!reused()) {
+        reclaimer_->collect(call.lane, call.mayWait);
+        anyPending(all.fences());
+        if (!reused() && !added() && !reclaimer_->releaseUntil(added)) {
+            return nullptr;
+        }
+    }
+    block->capacity = rangeBytes;
+    return call.lane.adopt(*block);
 }
 
-bool Supplier::extend(Lane& lane, Block* block, std::size_t bytes) {
-    Space& space = block->onLoan ? static_cast<Space&>(lane.partition().commons()) : lane;
-    const std::size_t before = block->size;
-    if (bytes > before &&
-        !withFreshPages(lane, bytes - block->requested, [&] { return growth_->extend(space, block, bytes); })) {
-        return false;
+// A page cannot move to the block's range, so free ones go back to the source as new ones come. A busy lane is never
+// idle, and its own go with a fence.
+bool Supplier::extend(Lane& lane, Extensible& block, std::size_t bytes) {
+    const std::size_t size = Extensibles::pageEndFor(bytes, granularity_);
+    if (size > block.capacity) {
+        throw std::length_error("this block cannot be extended so far");
     }
-    lane.noteExtension(block, bytes, block->size - before);
+    if (const std::size_t missing = size > block.size ? context_->extensibles.setSize(block, size) : 0; missing != 0) {
+        if (const auto goal = goalBefore(missing)) {
+            lane.giveUpAll(granularity_);
+            reclaimer_->releaseIdle(*goal);
+        }
+        const auto attempt = [&] { return growth_->extend(context_->extensibles, block, size); };
+        if (!attempt() && (cannotFit(bytes - block.requested) || !reclaimer_->releaseUntil(attempt))) {
+            return false;
+        }
+    }
+    lane.noteResize(block, bytes);
     return true;
+}
+
+void Supplier::shrink(Lane& lane, Extensible& block, std::size_t bytes) {
+    if (const std::size_t size = Extensibles::pageEndFor(bytes, granularity_); size < block.size) {
+        context_->extensibles.setSize(block, size, lane.workOn(block));
+    }
+    lane.noteResize(block, bytes);
 }
 
 /// Whether it would not fit even if all freed memory were returned.
@@ -219,9 +246,9 @@ bool Supplier::cannotFit(std::size_t bytes) {
     return context_->usage.statistics(false).liveBytes + bytes > growth_->ceiling();
 }
 
-bool Supplier::bloated(const Lane& asker, std::size_t size, std::size_t share) {
+bool Supplier::bloated(const Lane& asker, std::size_t size) {
     const std::size_t needed = std::max(context_->usage.peak(), size);
-    std::size_t tolerated = needed + needed / share + Tuning::idleBytesForEachThread;
+    std::size_t tolerated = needed + needed / Tuning::idleShareForSegments + Tuning::idleBytesForEachThread;
     if (growth_->held() > tolerated) { // Other threads would only take theirs again.
         asker.partition().forEachLane([&](const Lane& lane) {
             tolerated += lane.usedByThisThread() ? 0 : std::min(lane.bytes(), Tuning::idleBytesForEachThread);

@@ -23,7 +23,8 @@ public:
     /// These return null or false if there is no room, however long they wait.
     void* allocate(const Call& call);
     void* allocateExtensible(const Call& call, std::size_t capacity);
-    bool extend(Lane& lane, Block* block, std::size_t bytes);
+    bool extend(Lane& lane, Extensible& block, std::size_t bytes);
+    void shrink(Lane& lane, Extensible& block, std::size_t bytes);
 
     [[nodiscard]] std::uint64_t timesAtLimit() const noexcept { return timesAtLimit_; }
 
@@ -37,9 +38,9 @@ private:
     Block* stitchBusyHoles(const Call& call);
     static void* waitOnDevice(const Call& call, Block* block);
     void* waitForDeferred(const Call& call);
-    bool withFreshPages(Lane& lane, std::size_t bytes, const std::function<bool()>& attempt);
+    [[nodiscard]] std::optional<std::size_t> goalBefore(std::size_t more);
     [[nodiscard]] bool cannotFit(std::size_t bytes);
-    [[nodiscard]] bool bloated(const Lane& asker, std::size_t size, std::size_t share);
+    [[nodiscard]] bool bloated(const Lane& asker, std::size_t size);
 
     LaneContext* context_;
     Partitions* partitions_;

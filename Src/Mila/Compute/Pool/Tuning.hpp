@@ -83,6 +83,9 @@ inline constexpr std::size_t idleShareForSegments = 2;
 inline constexpr std::size_t idleShareForExtensible = 32;
 inline constexpr std::size_t idleBytesForEachThread = 64 * mebibyte;
 
+/// A page of an extensible block is at most this share of what lies before it, which bounds the waste at its end.
+inline constexpr std::size_t pageShareOfExtensible = 64;
+
 // What a lane keeps
 
 /// A lane's first blocks are loans, so that a thread or stream that needs little gets no heap (16 KiB of records).

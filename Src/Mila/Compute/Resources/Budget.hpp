@@ -15,7 +15,7 @@
 
 namespace Mila::Dnn::Compute {
 
-/// A budget's figures, in requested bytes.
+/// A budget's figures, in requested bytes; for blocks that grow in place, in whole pages.
 struct BudgetStatistics {
     std::size_t liveBytes = 0;
     std::size_t peakLiveBytes = 0;
@@ -35,7 +35,7 @@ public:
 
     /// Throws `OutOfMemory`, with the budget's name, if the limit would be passed.
     [[nodiscard]] void* allocateAsync(std::size_t bytes, const StreamRef& stream, std::size_t alignment = 1) const {
-        return open(bytes, alignment, stream, [&] { return resource_.allocate(bytes, alignment, stream); });
+        return open({bytes, bytes}, alignment, stream, [&] { return resource_.allocate(bytes, alignment, stream); });
     }
 
     /// Frees a block, and refunds its bytes.
@@ -45,23 +45,53 @@ public:
             Shard& shard = account_->shardOf(pointer);
             const std::scoped_lock lock(shard.mutex);
             if (const auto block = shard.blocks.find(pointer);
-                block != shard.blocks.end() && (block->second == bytes || bytes == unknownSize)) {
-                account_->live -= block->second;
+                block != shard.blocks.end() && (block->second.bytes == bytes || bytes == unknownSize)) {
+                account_->live -= block->second.charged;
                 shard.blocks.erase(block);
             }
         }
         resource_.deallocate(pointer, bytes, alignment, stream); // Which reports a wrong free.
     }
 
-    /// As the resource's. Only the bytes in use are charged, here and in `extend`.
+    /// As the resource's. Such a block is charged with the whole pages that it holds.
     [[nodiscard]] void* allocateExtensible(std::size_t bytes, std::size_t capacity, const StreamRef& stream = {}) const
         requires requires(R& resource) { resource.canExtend(); }
     {
-        return open(bytes, 1, stream, [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
+        return open({bytes, heldForExtensible(bytes)}, 1, stream,
+                    [&] { return resource_.get().allocateExtensible(bytes, capacity, stream); });
     }
 
     void extend(void* pointer, std::size_t oldBytes, std::size_t bytes) const {
-        charge(bytes - oldBytes, [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
+        if (bytes > oldBytes) {
+            charge(heldForExtensible(bytes) - heldForExtensible(oldBytes), {bytes, heldForExtensible(bytes)},
+                   [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
+        }
+    }
+
+    void shrink(void* pointer, std::size_t oldBytes, std::size_t bytes) const
+        requires requires(R& resource) { resource.shrink(pointer, oldBytes, bytes); }
+    {
+        resource_.get().shrink(pointer, oldBytes, bytes);
+        Shard& shard = account_->shardOf(pointer);
+        const std::scoped_lock lock(shard.mutex);
+        if (const auto block = shard.blocks.find(pointer); block != shard.blocks.end() && bytes < block->second.bytes) {
+            account_->live -= block->second.charged - heldForExtensible(bytes);
+            block->second = {bytes, heldForExtensible(bytes)};
+        }
+    }
+
+    [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {
+        if constexpr (requires(R& resource) { resource.heldForExtensible(bytes); }) {
+            return resource_.get().heldForExtensible(bytes);
+        } else {
+            return bytes;
+        }
+    }
+
+    [[nodiscard]] int device() const noexcept
+        requires requires(R& resource) { resource.device(); }
+    {
+        return resource_.get().device();
     }
 
     /// These three are the resource's.
@@ -77,10 +107,15 @@ public:
     }
 
 private:
+    struct Entry {
+        std::size_t bytes = 0;
+        std::size_t charged = 0;
+    };
+
     /// Some of the live blocks, so that threads seldom meet.
     struct alignas(64) Shard {
         Detail::SpinLock mutex;
-        std::unordered_map<const void*, std::size_t> blocks;
+        std::unordered_map<const void*, Entry> blocks;
     };
 
     struct Account {
@@ -111,19 +146,20 @@ private:
 
     /// Charges for a new block, and gives that back if it cannot be entered.
     template <class Allocate>
-    void* open(std::size_t bytes, std::size_t alignment, const StreamRef& stream, Allocate allocateIt) const {
+    void* open(Entry entry, std::size_t alignment, const StreamRef& stream, Allocate allocateIt) const {
         void* pointer = nullptr;
         Detail::ScopeExit rollback([&] {
             if (pointer != nullptr) {
-                resource_.deallocate(pointer, bytes, alignment, stream);
+                resource_.deallocate(pointer, entry.bytes, alignment, stream);
             }
         });
-        charge(bytes, [&] { return pointer = allocateIt(); });
+        charge(entry.charged, entry, [&] { return pointer = allocateIt(); });
         rollback.cancel();
         return pointer;
     }
 
-    template <class Allocate> void charge(std::size_t bytes, Allocate allocateIt) const {
+    /// Charges `bytes` more, for the block that `allocateIt` returns, which then has that entry.
+    template <class Allocate> void charge(std::size_t bytes, Entry entry, Allocate allocateIt) const {
         Account& account = *account_;
         std::size_t live = account.live;
         do {
@@ -138,8 +174,7 @@ private:
         {
             Shard& shard = account.shardOf(pointer);
             const std::scoped_lock lock(shard.mutex);
-            const auto [block, fresh] = shard.blocks.try_emplace(pointer);
-            block->second += bytes;
+            const auto [block, fresh] = shard.blocks.insert_or_assign(pointer, entry);
             account.allocations += fresh ? 1 : 0;
         }
         refund.cancel();

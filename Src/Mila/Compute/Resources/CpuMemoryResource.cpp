@@ -80,7 +80,7 @@ struct CpuPool {
 
 } // namespace
 
-CpuMemoryResource::CpuMemoryResource() : HostResource(processWide<CpuPool>().pool) {}
+CpuMemoryResource::CpuMemoryResource() : ImmediateResource(processWide<CpuPool>().pool) {}
 
 std::shared_ptr<Pool> CpuMemoryResource::openRegion(std::string name, Backing backing) const {
     if (backing != Backing::pages) {

@@ -1,13 +1,16 @@
 #pragma once
 
-#include <Mila/Compute/Resources/HostResource.hpp>
+#include <Mila/Compute/Resources/ImmediateResource.hpp>
 
 namespace Mila::Dnn::Compute {
 
 /// Pageable host memory, on huge pages where the system has them. It needs no driver.
-class CpuMemoryResource final : public HostResource {
+class CpuMemoryResource final : public ImmediateResource {
 public:
     CpuMemoryResource();
+
+    /// The same memory, whatever the ordinal.
+    explicit CpuMemoryResource(int /*device*/) : CpuMemoryResource() {}
 
 private:
     friend class Region<CpuMemoryResource>;

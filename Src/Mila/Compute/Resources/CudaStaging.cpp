@@ -57,12 +57,13 @@ struct Legs {
     explicit Legs(const PageSource::Transfer& whole) : transfer(&whole), parcels(whole.spans) {}
 
     void copyOnHost(std::byte* relay, std::size_t offset, std::size_t bytes) const {
-        parcels.forEachPart(offset, bytes,
-                            [&](Span part, std::size_t before) { transfer->copy(part, relay + before); });
+        parcels.forEachPart(offset, bytes, [&](std::size_t span, Span part, std::size_t before) {
+            transfer->copy(span, part, relay + before);
+        });
     }
 
     void queueOnLink(const std::byte* relay, std::size_t offset, std::size_t bytes, const Stream& stream) const {
-        parcels.forEachPart(offset, bytes, [&](Span part, std::size_t before) {
+        parcels.forEachPart(offset, bytes, [&](std::size_t /*span*/, Span part, std::size_t before) {
             const Address host = toAddress(relay + before);
             transfer->prepare(part.end());
             check(driver().MemcpyAsync(transfer->toHost ? host : part.address, transfer->toHost ? part.address : host,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/DryRunSource.hpp>
-#include <Mila/Compute/Resources/HostResource.hpp>
+#include <Mila/Compute/Resources/ImmediateResource.hpp>
 
 namespace Mila::Dnn::Compute {
 
@@ -16,11 +16,14 @@ template <> struct MemoryResourceTraits<DryRunMemoryResource> : DefaultMemoryRes
 
 /// The device pool on addresses alone: its statistics give the footprint that a GPU would have.
 /// Each new resource has a pool of its own, which its copies share. Copies and fills move no bytes.
-class DryRunMemoryResource final : public HostResource {
+class DryRunMemoryResource final : public ImmediateResource {
 public:
     DryRunMemoryResource()
         : DryRunMemoryResource(std::make_shared<Pool>(Pool::Settings{"dry-run memory", Detail::cudaAlignment},
                                                       std::make_unique<DryRunSource>())) {}
+
+    /// The same, whatever the ordinal.
+    explicit DryRunMemoryResource(int /*device*/) : DryRunMemoryResource() {}
 
     static void copyFromHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
     static void copyToHost(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) noexcept {}
@@ -33,7 +36,8 @@ private:
         return pool().openRegion(std::move(name), std::make_unique<DryRunSource>(own, backing));
     }
 
-    explicit DryRunMemoryResource(std::shared_ptr<Pool> pool) noexcept : HostResource(*pool), owned_(std::move(pool)) {}
+    explicit DryRunMemoryResource(std::shared_ptr<Pool> pool) noexcept
+        : ImmediateResource(*pool), owned_(std::move(pool)) {}
 
     std::shared_ptr<Pool> owned_;
 };

@@ -61,6 +61,17 @@ public:
     /// Whether `allocateExtensible` works.
     [[nodiscard]] bool canExtend() const noexcept { return pool_->canExtend(); }
 
+    /// Shortens such a block. Its pages beyond go back to the pool, after the work that is queued on it.
+    void shrink(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const {
+        catchUp();
+        pool_->shrink(pointer, bytes);
+    }
+
+    /// The memory that such a block holds with so many bytes: whole pages.
+    [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {
+        return pool_->heldForExtensible(bytes);
+    }
+
     /// The pool behind this handle.
     [[nodiscard]] Pool& pool() const noexcept { return *pool_; }
 

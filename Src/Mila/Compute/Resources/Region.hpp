@@ -1,13 +1,13 @@
 #pragma once
 
 #include <Mila/Compute/Resources/CudaResource.hpp>
-#include <Mila/Compute/Resources/HostResource.hpp>
+#include <Mila/Compute/Resources/ImmediateResource.hpp>
 
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
 template <class R>
-using RegionBase = std::conditional_t<std::derived_from<R, CudaResource>, CudaResource, HostResource>;
+using RegionBase = std::conditional_t<std::derived_from<R, CudaResource>, CudaResource, ImmediateResource>;
 
 } // namespace Detail
 

@@ -1,127 +1,149 @@
 #pragma once
 
-#include <Mila/Compute/Cuda/Pointers.hpp>
-#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
-#include <Mila/Compute/Tensor/TensorBuffer.hpp>
+#include <Mila/Compute/Tensor/AnyTensor.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
-/// Stands for any pageable memory.
-struct Pageable;
-
-} // namespace Detail
-
-template <> struct MemoryResourceTraits<Detail::Pageable> : DefaultMemoryResourceTraits {
-    static constexpr bool host_accessible = true;
+/// A `std::vector`, a `std::span` or an array.
+template <class T>
+concept IsHostRange = !IsTensor<T> && requires(T& range) {
+    std::data(range);
+    std::size(range);
 };
 
-namespace Detail {
+template <class T>
+concept IsCopyable = IsTensor<T> || IsHostRange<T>;
 
-// NOLINTNEXTLINE(modernize-avoid-c-arrays)
-inline auto hostTemporary(std::size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
+template <class T, class R, std::size_t Rank> void checkWritable(const TensorView<T, R, Rank>& /*view*/) {
+    static_assert(!std::is_const_v<T>, "The destination is const");
+    static_assert(memoryKindOf<R> != MemoryKind::foreign || CopiesFromHost<R>,
+                  "Memory that neither the host nor CUDA can reach needs a static copyFromHost(to, from, bytes)");
+}
 
-/// Copies between two kinds of memory that do not overlap.
+template <class T, class R, std::size_t Rank> void checkReadable(const TensorView<T, R, Rank>& /*view*/) {
+    static_assert(memoryKindOf<R> != MemoryKind::foreign || CopiesToHost<R>,
+                  "Memory that neither the host nor CUDA can reach needs a static copyToHost(to, from, bytes)");
+}
+
+// AnyCopy.cpp
+void checkWritable(const AnyView& view);
+inline void checkReadable(const AnyView& /*view*/) noexcept {}
+[[noreturn]] void refuseShapes(const AnyShape& from, const AnyShape& to);
+void copyAny(const AnyView& from, const AnyView& to, const StreamRef& stream);
+
+template <class T, class R, std::size_t Rank> Bytes memoryOf(const TensorView<T, R, Rank>& view) noexcept {
+    return Bytes::of<R>(view.data());
+}
+inline Bytes memoryOf(const AnyView& view) noexcept { return view.memory(); }
+
+/// Between views of one element type.
 template <class From, class To>
-void transfer(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
-    constexpr Place source = placeOf<From>();
-    constexpr Place target = placeOf<To>();
-    if constexpr (std::min(source, target) == Place::pageable && !onCuda<From> && !onCuda<To>) {
-        using Memory = std::span<const std::byte>;
-        awaitIfPinned({source == Place::pageable ? plan.spanAt(from, &CopyPlan::Axis::fromStep) : Memory(),
-                       target == Place::pageable ? plan.spanAt(to, &CopyPlan::Axis::toStep) : Memory()},
-                      stream);
+void copyElements(const From& from, const To& to, std::size_t bits, const StreamRef& stream) {
+    if (from.shape() != to.shape()) {
+        refuseShapes(from.shape(), to.shape());
     }
-    if constexpr (source == Place::pageable && target == Place::pageable) {
-        copyOnHost(from, to, plan);
-    } else if constexpr (source != Place::foreign && target != Place::foreign) {
-        copyWithCuda({from, source, CheckedTraits<From>::is_page_locked},
-                     {to, target, CheckedTraits<To>::is_page_locked}, plan, stream);
-    } else if constexpr (source == Place::pageable) {
-        static_assert(
-            requires { To::copyFromHost(to, from, 1); },
-            "Memory that neither the host nor CUDA can reach needs a static copyFromHost(to, from, bytes)");
-        CopyPlan::forEachOffset(
-            plan.axes, [&](std::size_t in, std::size_t out) { To::copyFromHost(to + out, from + in, plan.runBytes); });
-    } else if constexpr (target == Place::pageable) {
-        static_assert(
-            requires { From::copyToHost(to, from, 1); },
-            "Memory that neither the host nor CUDA can reach needs a static copyToHost(to, from, bytes)");
-        CopyPlan::forEachOffset(
-            plan.axes, [&](std::size_t in, std::size_t out) { From::copyToHost(to + out, from + in, plan.runBytes); });
+    if (to.size() != 0) {
+        const auto plan = CopyPlan::between(from, to, bits);
+        prepareUse(memoryOf(from), from.owner(), stream);
+        prepareUse(memoryOf(to), to.owner(), stream);
+        copyBytes(memoryOf(from), memoryOf(to), plan, stream);
+    }
+}
+
+/// One side of a copy as a view. A range takes the shape of the other side.
+template <class Side, class Other> decltype(auto) viewForCopy(Side& side, [[maybe_unused]] Other& other) {
+    if constexpr (IsTensor<Side>) {
+        return side.view();
     } else {
-        const auto relay = hostTemporary(std::min(plan.bytes(), relayBytes));
-        CopyParts(plan, relayBytes).forEach([&](std::size_t in, std::size_t out, const CopyPlan& part) {
-            transfer<From, Pageable>(from + in, relay.get(), part.withDense(&CopyPlan::Axis::toStep), stream);
-            transfer<Pageable, To>(relay.get(), to + out, part.withDense(&CopyPlan::Axis::fromStep), stream);
-        });
+        using T = std::remove_pointer_t<decltype(std::data(side))>;
+        static_assert(!IsPacked<T>,
+                      "Packed elements share their bytes, which those of a range do not: use a TensorView");
+        const TensorView<T, CpuMemoryResource> flat(std::data(side), std::size(side));
+        if constexpr (!IsTensor<Other>) {
+            return flat;
+        } else {
+            const auto& like = other.view();
+            if (flat.size() != like.size()) {
+                refuseShapes(flat.shape(), like.shape());
+            }
+            if constexpr (IsStaticTensor<Other>) {
+                return flat.reshaped(like.shape());
+            } else {
+                return AnyView(flat).reshaped(like.shape());
+            }
+        }
     }
-}
-
-/// For tensors that share memory.
-template <class From, class To>
-void transferByTemporary(std::byte* from, std::byte* to, const CopyPlan& plan, const StreamRef& stream) {
-    const auto through = [&]<class Via>(std::byte* temporary, Via* /*kind*/) {
-        transfer<From, Via>(from, temporary, plan.withDense(&CopyPlan::Axis::toStep), stream);
-        transfer<Via, To>(temporary, to, plan.withDense(&CopyPlan::Axis::fromStep), stream);
-    };
-    if constexpr (onCuda<To>) {
-        TensorBuffer<std::byte, CudaDeviceMemoryResource> temporary(plan.bytes(),
-                                                                    CudaDeviceMemoryResource(deviceOf(to)), stream);
-        through(temporary.data(), static_cast<CudaDeviceMemoryResource*>(nullptr));
-    } else {
-        through(hostTemporary(plan.bytes()).get(), static_cast<Pageable*>(nullptr));
-    }
-}
-
-template <class View> void checkWritable(const View& view) {
-    static_assert(!std::is_const_v<std::remove_pointer_t<decltype(view.data())>>, "The destination is const");
-}
-
-/// Call it before work on the stream touches the view.
-template <class View> void prepareUse(const View& view, const StreamRef& stream) {
-    SleepingMemory::refuse(view.data());
-    view.owner().use(stream);
 }
 
 struct Copy {
-    template <IsTensor From, IsTensor To>
+    template <IsCopyable From, IsCopyable To>
     void operator()(const From& from, To&& to, const StreamRef& stream = {}) const {
-        const auto& source = from.view();
-        const auto& target = to.view();
+        const auto& source = viewForCopy(from, to);
+        const auto& target = viewForCopy(to, from);
         using Source = std::remove_cvref_t<decltype(source)>;
         using Target = std::remove_cvref_t<decltype(target)>;
-        static_assert(std::same_as<typename Source::value_type, typename Target::value_type>,
-                      "A copy does not convert: the element types must be the same");
-        static_assert(Source::rank == Target::rank, "A copy needs tensors of one rank: use reshaped");
+        checkReadable(source);
         checkWritable(target);
-        if (source.shape() != target.shape()) {
-            throw std::invalid_argument("a copy needs tensors of one shape");
-        }
-        if (target.size() == 0) {
-            return;
-        }
-        const auto plan = CopyPlan::between(source, target);
-        prepareUse(source, stream);
-        prepareUse(target, stream);
-        std::byte* const in = startOf(source);
-        std::byte* const out = startOf(target);
-        if (std::less()(in, out + target.spannedBytes()) && std::less()(out, in + source.spannedBytes())) [[unlikely]] {
-            transferByTemporary<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+        if constexpr (!IsStaticTensor<Source> || !IsStaticTensor<Target>) {
+            copyAny(source, target, stream);
+        } else if constexpr (Source::rank != Target::rank) {
+            static_assert(Source::rank == Target::rank, "A copy needs tensors of one rank: use reshaped");
+        } else if constexpr (std::same_as<typename Source::value_type, typename Target::value_type>) {
+            copyElements(source, target, elementBits<typename Target::value_type>, stream);
         } else {
-            transfer<typename Source::Resource, typename Target::Resource>(in, out, plan, stream);
+            constexpr bool converts =
+                IsConvertible<typename Source::value_type> && IsConvertible<typename Target::value_type>;
+            static_assert(converts, "A copy converts only between float, Half, BFloat16, Fp8E4M3 and Fp8E5M2");
+            if constexpr (converts) {
+                copyAny(source, target, stream);
+            }
         }
     }
 };
 
 struct Fill {
-    template <IsTensor To>
+    template <IsStaticTensor To>
     void operator()(To&& to, typename std::remove_cvref_t<decltype(to.view())>::value_type value,
                     const StreamRef& stream = {}) const {
-        using T = decltype(value);
-        const auto& target = to.view();
-        using R = typename std::remove_cvref_t<decltype(target)>::Resource;
+        set(to.view(), value, stream);
+    }
+
+    /// Throws `std::out_of_range` for a value that a type of whole numbers does not have.
+    template <IsTensor To, class Number>
+        requires(!IsStaticTensor<To> && std::is_arithmetic_v<Number>)
+    void operator()(To&& to, Number value, const StreamRef& stream = {}) const {
+        const AnyView& target = to.view();
+        withElementType(target.type(),
+                        [&]<class T>(std::type_identity<T>) { set(target, elementFrom<T>(value), stream); });
+    }
+
+private:
+    template <class T, class Number> static T elementFrom(Number value) {
+        const auto real = static_cast<double>(value);
+        if constexpr (std::integral<T> || std::same_as<T, Int4> || std::same_as<T, UInt4>) {
+            if constexpr (!std::integral<T>) {
+                if (T(real) == real) {
+                    return T(real);
+                }
+            } else if constexpr (std::integral<Number>) {
+                const auto element = static_cast<T>(value);
+                if (std::cmp_equal(+element, +value)) {
+                    return element;
+                }
+            } else if (real >= static_cast<double>(std::numeric_limits<T>::min()) &&
+                       real < static_cast<double>(std::numeric_limits<T>::max()) + 1 &&
+                       static_cast<double>(static_cast<T>(real)) == real) {
+                return static_cast<T>(real);
+            }
+            throw std::out_of_range("the tensor's elements cannot hold the value that it is to be filled with");
+        } else {
+            return T(real);
+        }
+    }
+
+    template <class View, class T> static void set(const View& target, T value, const StreamRef& stream) {
         checkWritable(target);
         if (target.size() == 0) {
             return;
@@ -129,29 +151,9 @@ struct Fill {
         if constexpr (IsPacked<T>) {
             value.bits = static_cast<std::uint8_t>((value.bits & 0xFU) * 0x11U);
         }
-        const auto plan = CopyPlan::between(target, target);
-        prepareUse(target, stream);
-        std::byte* const out = startOf(target);
-        if constexpr (onCuda<R>) {
-            fillWithCuda({out, placeOf<R>()}, std::as_bytes(std::span(&value, 1)), plan, stream);
-        } else if constexpr (IsHostMemoryResource<R>) {
-            awaitIfPinned({std::span(out, target.spannedBytes())}, stream);
-            fillOnHost(out, plan, sizeof(T), [&value](std::byte* start, const CopyPlan& part) {
-                const std::size_t count = part.runBytes / sizeof(T);
-                CopyPlan::forEachOffset(part.axes, [start, count, value](std::size_t /*in*/, std::size_t at) {
-                    std::fill_n(reinterpret_cast<T*>(start + at), count, value);
-                });
-            });
-        } else {
-            const std::size_t count = std::min(plan.runBytes, relayBytes + sizeof(T)) / sizeof(T);
-            const auto pattern =
-                std::make_unique_for_overwrite<T[]>(count); // NOLINT(modernize-avoid-c-arrays): a vector packs bool.
-            std::fill_n(pattern.get(), count, value);
-            CopyParts(plan, count * sizeof(T)).forEach([&](std::size_t /*in*/, std::size_t at, const CopyPlan& part) {
-                transfer<Pageable, R>(reinterpret_cast<std::byte*>(pattern.get()), out + at, {part.runBytes, {}},
-                                      stream);
-            });
-        }
+        const auto plan = CopyPlan::between(target, target, elementBits<T>);
+        prepareUse(memoryOf(target), target.owner(), stream);
+        fillBytes(memoryOf(target), std::as_bytes(std::span(&value, 1)), plan, stream);
     }
 };
 
@@ -160,6 +162,8 @@ struct Fill {
 // These are objects, so that a tensor of `std::byte` does not bring `std::copy` and `std::fill` into the call.
 
 /// `copy(from, to, stream)` copies elements between tensors of one shape, in any two kinds of memory. They may overlap.
+/// It converts between the types that are `isConvertible`. Either side may be a `std::vector`, a `std::span` or an
+/// array, with as many elements as the other.
 ///
 /// The copy is ordered on `stream`; with none, it follows all earlier work and has ended on return.
 /// Either buffer may be dropped at once. A pageable source may be changed, and a pageable destination
@@ -168,5 +172,13 @@ inline constexpr Detail::Copy copy;
 
 /// `fill(to, value, stream)` sets every element of a tensor. It is ordered as `copy` is.
 inline constexpr Detail::Fill fill;
+
+/// A tensor's elements in row-major order, as `T`. It is ordered as `copy` is.
+template <class T, IsTensor From>
+[[nodiscard]] std::vector<T> toVector(const From& from, const StreamRef& stream = {}) {
+    std::vector<T> elements(from.view().size());
+    copy(from, elements, stream);
+    return elements;
+}
 
 } // namespace Mila::Dnn::Compute

@@ -20,16 +20,17 @@ struct CopyPlan {
     static CopyPlan reduce(std::vector<Axis> axes, std::size_t elementBits);
 
     /// The views have one shape, which is not empty.
-    template <class From, class To> static CopyPlan between(const From& from, const To& to) {
+    template <class From, class To> static CopyPlan between(const From& from, const To& to, std::size_t elementBits) {
         if (from.contiguous() && to.contiguous()) [[likely]] {
             return {to.bytes(), {}};
         }
         std::vector<Axis> axes;
-        axes.reserve(To::rank);
-        for (std::size_t axis = 0; axis != To::rank; ++axis) {
+        const std::size_t rank = to.shape().size();
+        axes.reserve(rank);
+        for (std::size_t axis = 0; axis != rank; ++axis) {
             axes.push_back({to.extent(axis), from.stride(axis), to.stride(axis)});
         }
-        return reduce(std::move(axes), elementBits<typename To::value_type>);
+        return reduce(std::move(axes), elementBits);
     }
 
     /// From one side's first byte to just past its last.

@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/KnownStreams.hpp>
 #include <Mila/Compute/Cuda/Patience.hpp>
+#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 
 #include <bit>
@@ -100,7 +101,7 @@ public:
     CUfunction in(const Context& context, const CudaQueue& queue, std::size_t callsWithout) {
         constexpr std::size_t mostCallsWithout = 1 << 16;
         if (const std::scoped_lock lock(mutex_); loaded_.contains(&context)) {
-            return loaded_[&context];
+            return loaded_[&context].copy;
         }
         const std::unique_lock alone(loading_, std::try_to_lock);
         if (!alone || capturing(queue.get())) {
@@ -108,7 +109,22 @@ public:
         }
         callsWithout_ += callsWithout;
         const bool due = !loadsEagerly() || callsWithout_ > mostCallsWithout;
-        return queue.blocking() || (due && fallsIdle(context, queue.get())) ? load(context) : nullptr;
+        return queue.blocking() || (due && fallsIdle(context, queue.get())) ? load(context).copy : nullptr;
+    }
+
+    CUfunction toConvertIn(const Context& context) {
+        const auto known = [&]() -> std::optional<Loaded> {
+            const std::scoped_lock lock(mutex_);
+            return loaded_.contains(&context) ? std::optional(loaded_[&context]) : std::nullopt;
+        };
+        auto kernels = known();
+        if (!kernels) {
+            const std::scoped_lock alone(loading_);
+            kernels = known();
+            kernels = kernels ? kernels : load(context);
+        }
+        check(kernels->result, "loading the kernel that converts");
+        return kernels->convert;
     }
 
     static void onCreation(const Context& context) noexcept {
@@ -121,24 +137,31 @@ public:
     }
 
 private:
+    struct Loaded {
+        CUresult result = CUDA_SUCCESS;
+        CUfunction copy = nullptr;
+        CUfunction convert = nullptr;
+    };
+
     static bool loadsEagerly() {
         CUmoduleLoadingMode mode = CU_MODULE_LAZY_LOADING;
         driver().ModuleGetLoadingMode(&mode);
         return mode == CU_MODULE_EAGER_LOADING;
     }
 
-    CUfunction load(const Context& context) {
+    Loaded load(const Context& context) {
         const ContextScope scope(context);
         CUmodule module = nullptr; // The context owns it.
-        CUfunction function = nullptr;
-        CUresult result = scope->ModuleLoadData(&module, kernelText);
-        if (result == CUDA_SUCCESS) {
-            result = scope->ModuleGetFunction(&function, module, "milaCopy");
+        Loaded kernels{scope->ModuleLoadData(&module, (kernelText + convertKernelText()).c_str())};
+        for (const auto& [function, name] : {std::pair{&kernels.copy, "milaCopy"}, {&kernels.convert, "milaConvert"}}) {
+            if (kernels.result == CUDA_SUCCESS) {
+                kernels.result = scope->ModuleGetFunction(function, module, name);
+            }
         }
-        if (const std::scoped_lock lock(mutex_); result != CUDA_ERROR_OUT_OF_MEMORY) { // Which may pass.
-            loaded_[&context] = function;
+        if (const std::scoped_lock lock(mutex_); kernels.result != CUDA_ERROR_OUT_OF_MEMORY) { // Which may pass.
+            loaded_[&context] = kernels;
         }
-        return function;
+        return kernels;
     }
 
     bool fallsIdle(const Context& context, CUstream stream) {
@@ -151,13 +174,13 @@ private:
     Patience patience_;
     std::size_t callsWithout_ = 0;
     std::mutex mutex_;
-    std::map<const Context*, CUfunction> loaded_;
+    std::map<const Context*, Loaded> loaded_;
 };
 
 [[gnu::constructor]] void loadWithEachContext() { Context::onCreation(CopyKernels::onCreation); }
 
 bool inReach(const Context& context, Bytes memory) {
-    if (memory.place == Place::device) {
+    if (memory.kind == MemoryKind::device) {
         return deviceOf(memory.start) == context.device;
     }
     CUdeviceptr seen = 0;
@@ -237,11 +260,11 @@ bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, c
         work.axes[work.axisCount++] = {axis.count, axis.fromStep, axis.toStep};
     }
     const std::span axes(work.axes.data(), work.axisCount);
-    const auto [near, other] = from.place == Place::pinned ? std::pair(&Work::Axis::fromStep, &Work::Axis::toStep)
-                                                           : std::pair(&Work::Axis::toStep, &Work::Axis::fromStep);
+    const auto [near, other] = from.kind == MemoryKind::pinned ? std::pair(&Work::Axis::fromStep, &Work::Axis::toStep)
+                                                               : std::pair(&Work::Axis::toStep, &Work::Axis::fromStep);
     // Tiles pay only for short runs within the device. The link is so much slower that only its side matters.
     constexpr std::size_t sectorBytes = 32;
-    const bool overLink = from.place == Place::pinned || to.place == Place::pinned;
+    const bool overLink = from.kind == MemoryKind::pinned || to.kind == MemoryKind::pinned;
     const std::size_t words = plan.bytes() / work.wordBytes;
     work.inLine = (overLink || plan.runBytes >= sectorBytes) && words < mostBlocks / 2 ? 1 : 0;
     const auto [blocks, threads] = work.inLine != 0 ? inOneLine(axes, near, words) : inTiles(axes, near, other);
@@ -264,6 +287,8 @@ bool launchCopyKernel(const CudaQueue& queue, Work work, Bytes from, Bytes to, c
 
 } // namespace
 
+CUfunction convertKernelIn(const Context& context) { return processWide<CopyKernels>().toConvertIn(context); }
+
 bool copyByKernel(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan) {
     return launchCopyKernel(queue, {}, from, to, plan, 1);
 }
@@ -274,7 +299,7 @@ bool fillByKernel(const CudaQueue& queue, Bytes to, std::span<const std::byte> e
         work.value[at] = element[at % element.size()];
     }
     return std::has_single_bit(element.size()) &&
-           launchCopyKernel(queue, work, {nullptr, Place::device}, to, plan, element.size());
+           launchCopyKernel(queue, work, {nullptr, MemoryKind::device}, to, plan, element.size());
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -35,4 +35,8 @@ struct alignas(16) CopyKernelWork {
 bool copyByKernel(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan);
 bool fillByKernel(const CudaQueue& queue, Bytes to, std::span<const std::byte> element, const CopyPlan& plan);
 
+/// The other kernel of that module. Nothing can take its place, so this loads it even while the device is busy.
+/// Throws `CudaError` if it cannot be loaded.
+CUfunction convertKernelIn(const Context& context);
+
 } // namespace Mila::Dnn::Compute::Detail

@@ -49,7 +49,7 @@ void CudaQueue::refuseCapture() const {
 
 const Context* CudaQueue::context() const {
     try {
-        const Context& own = known_ != nullptr ? *known_ : Context::of(handle_);
+        const Context& own = ownContext();
         return own.handle == Context::current() ? &own : nullptr;
     } catch (const std::invalid_argument&) {
         return nullptr;

@@ -27,7 +27,10 @@ public:
     /// Throws `std::logic_error` if the stream is capturing.
     void refuseCapture() const;
 
-    /// The stream's context. Null unless that is current, and a primary one.
+    /// The stream's context. Throws `std::invalid_argument` unless that is a primary one.
+    [[nodiscard]] const Context& ownContext() const { return known_ != nullptr ? *known_ : Context::of(handle_); }
+
+    /// The same. Null unless that is current, and a primary one.
     [[nodiscard]] const Context* context() const;
 
 private:

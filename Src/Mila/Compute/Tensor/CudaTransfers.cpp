@@ -3,6 +3,8 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaStaging.hpp>
+#include <Mila/Compute/Tensor/AnyTensor.hpp>
+#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
 #include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 
 #include <cstring>
@@ -22,7 +24,7 @@ constexpr std::size_t mostUnawaitedBytes = 64 << 10;
 /// The contexts of a copy between two devices, which virtual memory needs to be told.
 struct Peers {
     static std::optional<Peers> of(Bytes from, Bytes to) {
-        if (from.place != Place::device || to.place != Place::device || driver().deviceCount == 1) {
+        if (from.kind != MemoryKind::device || to.kind != MemoryKind::device || driver().deviceCount == 1) {
             return std::nullopt;
         }
         const Peers peers{Context::primary(deviceOf(from.start)).handle, Context::primary(deviceOf(to.start)).handle};
@@ -86,7 +88,7 @@ void copyByDriver(const CudaQueue& queue, Bytes from, Bytes to, CopyPlan plan) {
 void queueCopy(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& plan) {
     const bool longRowsOverLink = plan.axes.size() == 1 && plan.runBytes >= leastRowBytes &&
                                   plan.axes[0].fromStep >= plan.runBytes &&
-                                  (from.place == Place::pinned || to.place == Place::pinned);
+                                  (from.kind == MemoryKind::pinned || to.kind == MemoryKind::pinned);
     if (plan.axes.empty() || longRowsOverLink || !copyByKernel(queue, from, to, plan)) {
         copyByDriver(queue, from, to, plan);
     }
@@ -100,14 +102,14 @@ bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& 
         limit && pinned.pool().heldBytes() + roundUp(plan.bytes(), System::hugePageBytes) > *limit) {
         return false; // At its limit the pool would wait for other streams.
     }
-    Bytes relay{nullptr, Place::pinned, true};
+    Bytes relay{nullptr, MemoryKind::pinned, true};
     try {
         relay.start = static_cast<std::byte*>(pinned.allocateAsync(plan.bytes(), ordered));
     } catch (const OutOfMemory&) {
         return false;
     }
     const ScopeExit atEnd([&] { pinned.deallocateAsync(relay.start, plan.bytes(), ordered); });
-    if (from.place == Place::pageable) {
+    if (from.kind == MemoryKind::cpu) {
         copyOnHost(from.start, relay.start, plan.withDense(&Axis::toStep));
         if (plan.bytes() > mostUnawaitedBytes) { // Or a busy stream would have them all pinned at once.
             queue.wait();
@@ -122,17 +124,18 @@ bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& 
 }
 
 /// Stages a run of device memory. `copy(pinned, offset, bytes)` serves the host's side, on several threads.
-template <class Copy>
-void stageRun(bool toHost, const std::byte* start, std::size_t bytes, const Copy& copy, const Progress& progress = {}) {
+template <class Copy> void stageRun(bool toHost, const std::byte* start, std::size_t bytes, const Copy& copy) {
     const std::array run{Span{toAddress(start), bytes}};
-    const auto copyPart = [&](Span part, std::byte* pinned) { copy(pinned, part.address - run[0].address, part.size); };
-    stage({.toHost = toHost, .spans = run, .copy = copyPart, .progress = progress}, deviceOf(start));
+    const auto copyPart = [&](std::size_t /*span*/, Span part, std::byte* pinned) {
+        copy(pinned, part.address - run[0].address, part.size);
+    };
+    stage({.toHost = toHost, .spans = run, .copy = copyPart}, deviceOf(start));
 }
 
 /// Whether the driver is done with the host's memory when a copy's call returns. It is not if the device
 /// reaches that in place.
 bool stagedByDriver(Bytes host, Bytes other) {
-    return !host.pageLocked && other.place == Place::device &&
+    return !host.pageLocked && other.kind == MemoryKind::device &&
            CudaDeviceProps::of(deviceOf(other.start)).pageableMemoryAccessUsesHostPageTables == 0;
 }
 
@@ -179,18 +182,18 @@ void fillByDoubling(const CudaQueue& queue, Bytes to, std::span<const std::byte>
 } // namespace
 
 void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream) {
-    const Bytes known = from.place > to.place ? from : to;
+    const Bytes known = from.kind > to.kind ? from : to;
     const CudaQueue queue(stream, known.start);
-    if (from.place != Place::pageable && to.place != Place::pageable) {
+    if (from.kind != MemoryKind::cpu && to.kind != MemoryKind::cpu) {
         queueCopy(queue, from, to, plan);
         queue.finish();
         return;
     }
     queue.refuseCapture();
     // Memory that was given as pageable may be pinned. Then the driver reads it later, and queued work may write it.
-    Bytes& host = from.place == Place::pageable ? from : to;
+    Bytes& host = from.kind == MemoryKind::cpu ? from : to;
     const auto pinned =
-        known.place != Place::pinned
+        known.kind != MemoryKind::pinned
             ? CudaMemory::within(plan.spanAt(host.start, &host == &from ? &Axis::fromStep : &Axis::toStep))
             : std::nullopt;
     host.pageLocked = host.pageLocked || pinned;
@@ -198,7 +201,7 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
         queue.wait();
     }
     const bool inOneRange = !pinned || pinned->whole; // As the driver needs.
-    if (known.place == Place::pinned) {
+    if (known.kind == MemoryKind::pinned) {
         queue.wait();
         copyOnHost(from.start, to.start, plan);
     } else if (!plan.axes.empty()) {
@@ -212,7 +215,7 @@ void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& s
     } else if (plan.runBytes < leastStagedBytes && inOneRange) {
         copyByDriver(queue, from, to, plan);
         stagedByDriver(host, known) ? queue.finish() : queue.wait();
-    } else if (queue.wait(); to.place == Place::pageable) {
+    } else if (queue.wait(); to.kind == MemoryKind::cpu) {
         stageRun(true, from.start, plan.runBytes, [to](const std::byte* ring, std::size_t offset, std::size_t bytes) {
             System::copyPastCache(to.start + offset, ring, bytes);
         });
@@ -232,19 +235,48 @@ void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& 
     queue.finish();
 }
 
-void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
-                  const Progress& progress) {
-    const CudaQueue queue(stream, to.start);
+void convertWithCuda(const Conversion& conversion, const StreamRef& stream) {
+    const CudaQueue queue(stream, conversion.to);
+    convertByKernel(queue, conversion);
+    queue.finish();
+}
+
+int deviceOfQueue(const StreamRef& stream, const void* cudaMemory) {
+    if (!stream.usable()) {
+        return deviceOf(cudaMemory);
+    }
+    const CudaQueue queue(stream, cudaMemory);
+    return queue.ownContext().device;
+}
+
+int handOver(Bytes memory, bool empty, const ViewOwner& owner, const StreamRef& producer, const StreamRef& consumer) {
+    const bool onDevice = memory.kind == MemoryKind::device;
+    const int device = onDevice && !empty ? deviceOf(memory.start)
+                       : onDevice && owner.recorder.device >= 0
+                           ? owner.recorder.device
+                           : deviceOfStream(producer); // Whose default stream is meant.
+    owner.recorder(owner.block, {});
+    producer.usable() && consumer.usable() ? orderStreams(producer, consumer, device) : synchronize(producer, device);
+    return device;
+}
+
+void awaitQueue(const StreamRef& stream, const void* cudaMemory) {
+    const CudaQueue queue(stream, cudaMemory);
     queue.refuseCapture();
     queue.wait();
-    if (to.place == Place::pinned) {
-        loadOnHost(file, offset, {to.start, bytes}, progress);
-    } else {
-        const auto read = [&](std::byte* pinned, std::size_t at, std::size_t count) {
-            file.read(pinned, count, offset + at);
-        };
-        stageRun(false, to.start, bytes, read, progress);
-    }
 }
 
 } // namespace Mila::Dnn::Compute::Detail
+
+namespace Mila::Dnn::Compute {
+
+AnyResource AnyResource::ofCuda(MemoryKind kind, std::optional<int> device) {
+    const auto of = [device]<class R>(std::type_identity<R>) {
+        return AnyResource(device ? ResourceRef<R>(R(*device)) : ResourceRef<R>());
+    };
+    return kind == MemoryKind::device   ? of(std::type_identity<CudaDeviceMemoryResource>())
+           : kind == MemoryKind::pinned ? of(std::type_identity<CudaPinnedMemoryResource>())
+                                        : of(std::type_identity<CudaManagedMemoryResource>());
+}
+
+} // namespace Mila::Dnn::Compute

@@ -51,6 +51,9 @@ using BFloat16 = EncodedNumber<Detail::FloatFormat<8, 7, Detail::Specials::infin
 using Fp8E4M3 = EncodedNumber<Detail::FloatFormat<4, 3, Detail::Specials::nan>, std::uint8_t>;
 using Fp8E5M2 = EncodedNumber<Detail::FloatFormat<5, 2, Detail::Specials::infinityAndNan>, std::uint8_t>;
 
+/// A power of two, which scales a block of small numbers. It has no sign and no zero.
+using Fp8E8M0 = EncodedNumber<Detail::PowerFormat, std::uint8_t>;
+
 /// These are packed two to a byte, the first in the low bits.
 using Fp4E2M1 = EncodedNumber<Detail::FloatFormat<2, 1, Detail::Specials::none>, std::uint8_t, 4>;
 using Int4 = EncodedNumber<Detail::NibbleFormat<-8>, std::uint8_t, 4>;

@@ -1,8 +1,6 @@
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
-#include <fmt/format.h>
-
 #include <chrono>
 #include <cstring>
 
@@ -29,6 +27,31 @@ void copyHere(const std::byte* from, std::byte* to, const CopyPlan& plan) {
     default:
         return copyRuns<0>(from, to, plan);
     }
+}
+
+template <std::size_t Size> void fillRuns(std::byte* to, std::span<const std::byte> element, const CopyPlan& plan) {
+    using Word = std::conditional_t<Size <= 2, std::conditional_t<Size == 1, std::uint8_t, std::uint16_t>,
+                                    std::conditional_t<Size == 4, std::uint32_t, std::uint64_t>>;
+    Word value = 0;
+    std::memcpy(&value, element.data(), Size);
+    CopyPlan::forEachOffset(plan.axes, [to, value, count = plan.runBytes / Size](std::size_t /*in*/, std::size_t at) {
+        const Word word = value; // Locals, which no store can reach.
+        std::byte* const run = to + at;
+        for (std::size_t index = 0, end = count; index < end; ++index) {
+            std::memcpy(run + index * Size, &word, Size);
+        }
+    });
+}
+
+void fillRunsByDoubling(std::byte* to, std::span<const std::byte> element, const CopyPlan& plan) {
+    constexpr std::size_t cachedBytes = 16 << 10;
+    CopyPlan::forEachOffset(plan.axes, [&](std::size_t /*in*/, std::size_t at) {
+        std::memcpy(to + at, element.data(), element.size());
+        for (std::size_t done = element.size(), step = done; done < plan.runBytes; done += step) {
+            step = std::min(step < cachedBytes ? done : step, plan.runBytes - done);
+            std::memcpy(to + at + done, to + at, step);
+        }
+    });
 }
 
 /// Waking a thread takes as long as copying half a mebibyte. In a run of copies they are awake, and less is worth
@@ -69,29 +92,26 @@ void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
             [=](std::size_t in, std::size_t out, const CopyPlan& part) { copyHere(from + in, to + out, part); });
 }
 
-void fillOnHost(std::byte* to, const CopyPlan& plan, std::size_t elementBytes,
-                const std::function<void(std::byte*, const CopyPlan&)>& fillPart) {
-    inParts(plan, elementBytes,
-            [&](std::size_t /*in*/, std::size_t out, const CopyPlan& part) { fillPart(to + out, part); });
+void fillOnHost(std::byte* to, std::span<const std::byte> element, const CopyPlan& plan) {
+    const auto fillPart = element.size() == 1   ? fillRuns<1>
+                          : element.size() == 2 ? fillRuns<2>
+                          : element.size() == 4 ? fillRuns<4>
+                          : element.size() == 8 ? fillRuns<8>
+                                                : fillRunsByDoubling;
+    inParts(plan, element.size(),
+            [&](std::size_t /*in*/, std::size_t out, const CopyPlan& part) { fillPart(to + out, element, part); });
 }
 
-void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress) {
-    std::atomic<std::size_t> done{0};
-    forEachChunk(to.size(), relayBytes, [&](std::size_t at, std::size_t bytes, std::size_t thread) {
-        file.read(&to[at], bytes, offset + at);
-        if (const std::size_t now = done += bytes; thread == 0 && progress && now < to.size()) {
-            progress(now, to.size());
-        }
-    });
-}
-
-System::File openRange(const std::string& path, std::uint64_t offset, std::size_t bytes) {
-    auto file = System::File::toRead(path);
-    if (const std::uint64_t size = file.size(); offset > size || bytes > size - offset) {
-        throw std::out_of_range(fmt::format("{} is too short: it has {} bytes, and {} were asked for from offset {}",
-                                            path, size, bytes, offset));
-    }
-    return file;
+// The work is counted in bytes of float, which each element passes through.
+void convertOnHost(const Conversion& conversion) {
+    inParts({conversion.count * sizeof(float), {}}, sizeof(float),
+            [&](std::size_t at, std::size_t /*out*/, const CopyPlan& part) {
+                Conversion own = conversion;
+                own.from += bytesOfElements(own.fromType, at / sizeof(float));
+                own.to += bytesOfElements(own.toType, at / sizeof(float));
+                own.count = part.runBytes / sizeof(float);
+                convertHere(own);
+            });
 }
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Tensor/TensorView.hpp>
+#include <Mila/Compute/Tensor/AnyView.hpp>
 
 namespace Mila::Dnn::Compute {
 
@@ -25,7 +25,7 @@ void adviseBytes(const void* memory, std::size_t bytes, Advice advice, int devic
 } // namespace Detail
 
 /// Moves the tensor's pages to a device, or `onHost`. Where the traits or the device rule that out, it does nothing.
-template <IsTensor Tensor> void prefetch(const Tensor& tensor, int device, const StreamRef& stream = {}) {
+template <IsStaticTensor Tensor> void prefetch(const Tensor& tensor, int device, const StreamRef& stream = {}) {
     const auto view = tensor.view();
     using Traits = MemoryResourceTraits<typename decltype(view)::Resource>;
     if constexpr (Traits::is_cuda_resource && Traits::supports_prefetching) {
@@ -37,7 +37,7 @@ template <IsTensor Tensor> void prefetch(const Tensor& tensor, int device, const
 }
 
 /// Advises the driver on the tensor's pages. Where the traits or the device rule that out, it does nothing.
-template <IsTensor Tensor> void advise(const Tensor& tensor, Advice advice, int device) {
+template <IsStaticTensor Tensor> void advise(const Tensor& tensor, Advice advice, int device) {
     const auto view = tensor.view();
     using Traits = MemoryResourceTraits<typename decltype(view)::Resource>;
     if constexpr (Traits::is_cuda_resource && Traits::supports_memory_advise) {
@@ -46,5 +46,9 @@ template <IsTensor Tensor> void advise(const Tensor& tensor, Advice advice, int 
         }
     }
 }
+
+/// The same two where the kind of memory is known only at run time.
+void prefetch(const AnyView& view, int device, const StreamRef& stream = {});
+void advise(const AnyView& view, Advice advice, int device);
 
 } // namespace Mila::Dnn::Compute

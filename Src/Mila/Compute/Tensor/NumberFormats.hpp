@@ -55,6 +55,24 @@ template <int ExponentBits, int MantissaBits, Specials Highest> struct FloatForm
     }
 };
 
+/// The powers of two from -127 to 127, and NaN. A value's sign is ignored, and others stop at the ends.
+struct PowerFormat {
+    static constexpr unsigned nan = 0xFF;
+
+    MILA_COMPUTE_ANYWHERE static constexpr unsigned encode(double value) noexcept {
+        const std::uint64_t magnitude = __builtin_bit_cast(std::uint64_t, value) << 1 >> 1;
+        const int code = static_cast<int>(shiftRounding(magnitude, 52)) - 1023 + 127;
+        return magnitude > std::uint64_t{0x7FF} << 52 ? nan
+               : code < 0                             ? 0
+               : code > 254                           ? 254
+                                                      : static_cast<unsigned>(code);
+    }
+
+    MILA_COMPUTE_ANYWHERE static constexpr float decode(unsigned bits) noexcept {
+        return __builtin_bit_cast(float, bits == nan ? 0x7FC00000U : bits == 0 ? 1U << 22 : bits << 23);
+    }
+};
+
 /// Sixteen whole numbers from `Least` on, in two's complement. Others stop at the ends, and NaN becomes zero.
 template <int Least> struct NibbleFormat {
     MILA_COMPUTE_ANYWHERE static constexpr unsigned encode(double value) noexcept {

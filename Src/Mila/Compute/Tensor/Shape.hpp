@@ -8,8 +8,40 @@
 #include <limits>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 namespace Mila::Dnn::Compute {
+
+namespace Detail {
+
+template <std::integral Size> std::size_t checkedSize(Size size) {
+    if (std::cmp_less(size, 0)) {
+        throw std::length_error("a tensor's size or stride is negative");
+    }
+    return static_cast<std::size_t>(size);
+}
+
+/// A tensor of integers is none, though it has the same calls.
+template <class Sizes>
+concept IsListOfSizes = requires(const Sizes& sizes) {
+    std::size(sizes);
+    requires std::integral<std::remove_cvref_t<decltype(*std::data(sizes))>>;
+} && !requires(const Sizes& sizes) { sizes.view(); };
+
+template <class Size, std::size_t Count>
+std::integral_constant<std::size_t, Count> countOf(const std::array<Size, Count>&);
+
+/// False only where the type itself gives another number.
+template <class Sizes, std::size_t Rank>
+inline constexpr bool mayHaveSize = [] {
+    if constexpr (requires(const Sizes& sizes) { countOf(sizes); }) {
+        return decltype(countOf(std::declval<Sizes>()))::value == Rank;
+    } else {
+        return !std::is_array_v<Sizes> || std::extent_v<Sizes> == Rank;
+    }
+}();
+
+} // namespace Detail
 
 /// A size for each axis, outermost first. Strides have the same form, and count elements.
 template <std::size_t Rank> struct Shape : std::array<std::size_t, Rank> {
@@ -17,15 +49,47 @@ template <std::size_t Rank> struct Shape : std::array<std::size_t, Rank> {
 
     /// Throws `std::length_error` for a negative size.
     template <std::integral... Sizes>
-        requires(sizeof...(Sizes) == Rank && Rank > 0)
-    Shape(Sizes... sizes) : std::array<std::size_t, Rank>{static_cast<std::size_t>(sizes)...} {
-        if ((std::cmp_less(sizes, 0) || ...)) {
-            throw std::length_error("a tensor's size or stride is negative");
+        requires(sizeof...(Sizes) > 0)
+    Shape(Sizes... sizes) : Shape() {
+        static_assert(sizeof...(Sizes) == Rank, "The number of sizes is not the tensor's rank, which is 1 unless it is "
+                                                "given: write TensorBuffer<float, R, 2> for two axes");
+        std::size_t* next = this->data();
+        ((*next++ = Detail::checkedSize(sizes)), ...);
+    }
+
+    /// From an array, a span or a vector. Throws `std::invalid_argument` unless it has `Rank` sizes.
+    template <Detail::IsListOfSizes Sizes>
+        requires(Detail::mayHaveSize<Sizes, Rank>)
+    Shape(const Sizes& sizes) : Shape() {
+        if (std::size(sizes) != Rank) {
+            throw std::invalid_argument("the number of sizes is not the tensor's rank");
+        }
+        for (std::size_t axis = 0; axis != Rank; ++axis) {
+            (*this)[axis] = Detail::checkedSize(std::data(sizes)[axis]);
         }
     }
 };
 
 template <std::integral... Sizes> Shape(Sizes...) -> Shape<sizeof...(Sizes)>;
+template <std::integral Size, std::size_t Rank> Shape(const std::array<Size, Rank>&) -> Shape<Rank>;
+template <std::integral Size, std::size_t Rank>
+Shape(const Size (&)[Rank]) -> Shape<Rank>; // NOLINT(modernize-avoid-c-arrays)
+
+/// The same, with a rank that is chosen at run time.
+struct AnyShape : std::vector<std::size_t> {
+    AnyShape() = default;
+
+    /// Throws `std::length_error` for a negative size.
+    template <std::integral... Sizes>
+        requires(sizeof...(Sizes) > 0)
+    AnyShape(Sizes... sizes) : vector{Detail::checkedSize(sizes)...} {}
+
+    template <Detail::IsListOfSizes Sizes> AnyShape(const Sizes& sizes) : vector(std::size(sizes)) {
+        for (std::size_t axis = 0; axis != size(); ++axis) {
+            (*this)[axis] = Detail::checkedSize(std::data(sizes)[axis]);
+        }
+    }
+};
 
 namespace Detail {
 
@@ -39,10 +103,10 @@ inline std::size_t checkedOffset(std::size_t count, std::size_t step, std::size_
 }
 
 /// Row-major strides.
-template <std::size_t Rank> Shape<Rank> denseStrides(const Shape<Rank>& shape) {
-    Shape<Rank> strides;
+template <class Sizes> Sizes denseStrides(const Sizes& shape) {
+    Sizes strides = shape;
     std::size_t stride = 1;
-    for (std::size_t axis = Rank; axis-- > 0;) {
+    for (std::size_t axis = shape.size(); axis-- > 0;) {
         strides[axis] = stride;
         stride = checkedOffset(stride, shape[axis] != 0 ? shape[axis] : 1);
     }

@@ -8,4 +8,6 @@
 #include <Mila/Compute/Tensor/GrowingBuffer.hpp>
 #include <Mila/Compute/Tensor/Load.hpp>
 #include <Mila/Compute/Tensor/Managed.hpp>
+#include <Mila/Compute/Tensor/Printing.hpp>
 #include <Mila/Compute/Tensor/Scratch.hpp>
+#include <Mila/Compute/Tensor/UniqueBlock.hpp>

@@ -9,6 +9,10 @@
 namespace Mila::Dnn::Compute {
 namespace Detail {
 
+/// A `Stream`, a `StreamRef` or a raw handle.
+template <class T>
+concept IsStream = std::convertible_to<const T&, StreamRef> && !std::is_null_pointer_v<T>;
+
 /// Owns a block, and frees it on the stream that it was made on.
 template <class R> class Allocation {
 public:
@@ -23,6 +27,7 @@ public:
         if constexpr (extensible) {
             if (capacity > bytes_) {
                 pointer_ = resource_->get().allocateExtensible(bytes, capacity, stream);
+                inPlace_ = true;
                 return;
             }
         }
@@ -42,10 +47,17 @@ public:
         }
     }
 
-    void extend(std::size_t bytes) {
+    /// Does nothing for a block that was taken whole.
+    void resize(std::size_t bytes) {
         if constexpr (extensible) {
-            if (bytes > bytes_ && resource_) {
+            if (!inPlace_ || !resource_) {
+                return;
+            }
+            if (bytes > bytes_) {
                 resource_->get().extend(pointer_, bytes_, bytes);
+                bytes_ = bytes;
+            } else if constexpr (requires(R& resource) { resource.shrink(pointer_, bytes, bytes); }) {
+                resource_->get().shrink(pointer_, bytes_, bytes);
                 bytes_ = bytes;
             }
         }
@@ -57,13 +69,15 @@ public:
         }
     }
 
+    [[nodiscard]] void* get() const noexcept { return pointer_; }
+    [[nodiscard]] ViewOwner owner() const noexcept {
+        return {resource_ ? resource_->useRecorder() : UseRecorder(), pointer_};
+    }
+
     /// The block's start, as row-major elements.
     template <class T, std::size_t Rank>
     [[nodiscard]] TensorView<T, MemoryOf<R>, Rank> view(const Shape<Rank>& shape) const {
-        return {static_cast<T*>(pointer_),
-                shape,
-                denseStrides(shape),
-                {resource_ ? resource_->useRecorder() : UseRecorder(), pointer_}};
+        return {static_cast<T*>(pointer_), shape, denseStrides(shape), owner()};
     }
 
 private:
@@ -75,6 +89,7 @@ private:
         std::swap(pointer_, other.pointer_);
         std::swap(bytes_, other.bytes_);
         std::swap(alignment_, other.alignment_);
+        std::swap(inPlace_, other.inPlace_);
     }
 
     std::optional<ResourceRef<R>> resource_;
@@ -82,6 +97,7 @@ private:
     void* pointer_ = nullptr;
     std::size_t bytes_ = 0;
     std::size_t alignment_ = 0;
+    bool inPlace_ = false; ///< It can change its size.
 };
 
 /// Throws `std::length_error` if the size cannot be represented.
@@ -97,7 +113,8 @@ template <class T, std::size_t Rank> std::size_t bytesOfShape(const Shape<Rank>&
 } // namespace Detail
 
 /// Owns row-major elements in `R`'s memory. They are uninitialised: `fill` sets them.
-template <class T, class R, std::size_t Rank = 1> class TensorBuffer {
+template <class T, class R, std::size_t Rank = 1>
+class TensorBuffer : public Detail::ViewCalls<TensorBuffer<T, R, Rank>> {
 public:
     using View = TensorView<T, MemoryOf<R>, Rank>;
     using ConstView = TensorView<const T, MemoryOf<R>, Rank>;
@@ -109,6 +126,10 @@ public:
     explicit TensorBuffer(const Shape<Rank>& shape, const ResourceRef<R>& resource = {}, const StreamRef& stream = {})
         : allocation_(resource, stream, Detail::bytesOfShape<T>(shape), alignof(T)),
           view_(allocation_.template view<T>(shape)) {}
+
+    /// In the default resource, on the stream's device.
+    template <Detail::IsStream Queue>
+    TensorBuffer(const Shape<Rank>& shape, const Queue& stream) : TensorBuffer(shape, {}, stream) {}
 
     TensorBuffer(TensorBuffer&& other) noexcept
         : allocation_(std::move(other.allocation_)), view_(std::exchange(other.view_, {})) {}

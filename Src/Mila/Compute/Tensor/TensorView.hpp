@@ -2,7 +2,7 @@
 
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 #include <Mila/Compute/Tensor/Elements.hpp>
-#include <Mila/Compute/Tensor/Shape.hpp>
+#include <Mila/Compute/Tensor/Layout.hpp>
 #include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
 
 #include <algorithm>
@@ -49,7 +49,7 @@ struct ViewOwner {
 };
 
 /// Elements in `R`'s kind of memory, with a shape and strides. It owns nothing, and goes into kernels by value.
-/// Interop/Mdspan.hpp converts it to and from CCCL's `mdspan`, which GCC 15 cannot export from a module.
+/// Interop/Mdspan.hpp converts it to and from CCCL's `mdspan`, which GCC cannot export from a module.
 template <class T, class R, std::size_t Rank = 1> class TensorView {
     static_assert(checkMemoryResource<R>());
     static_assert(std::is_trivially_copyable_v<T>, "A tensor's elements must be trivially copyable");
@@ -68,14 +68,10 @@ public:
     /// Throws `std::length_error` if the elements would span more than can be represented.
     TensorView(T* data, const Shape<Rank>& shape, const Shape<Rank>& strides, const ViewOwner& owner = {})
         : data_(data), owner_(owner) {
-        std::size_t count = 1;
-        std::size_t span = 1;
+        Detail::Layout<Shape<Rank>>{shape, strides}.check(sizeof(T));
         for (std::size_t axis = 0; axis != Rank; ++axis) {
             axes_[axis] = {shape[axis], strides[axis]};
-            count = Detail::checkedOffset(count, shape[axis]);
-            span = Detail::checkedOffset(shape[axis] != 0 ? shape[axis] - 1 : 0, strides[axis], span);
         }
-        Detail::checkedOffset(std::max(count, span), sizeof(T));
     }
 
     template <class U>
@@ -131,52 +127,63 @@ public:
 
     /// What the elements take, and what they span with the gaps between them.
     [[nodiscard]] std::size_t bytes() const noexcept { return bytesFor<T>(size()); }
-    [[nodiscard]] std::size_t spannedBytes() const noexcept { return bytesFor<T>(span()); }
+    [[nodiscard]] std::size_t spannedBytes() const noexcept { return bytesFor<T>(layout().span()); }
 
     /// Whether the elements are in row-major order with no gaps.
-    [[nodiscard]] bool contiguous() const noexcept {
-        std::size_t dense = 1;
-        for (std::size_t axis = Rank; axis-- > 0; dense *= extent(axis)) {
-            if (extent(axis) > 1 && stride(axis) != dense) {
-                return size() == 0;
-            }
-        }
-        return true;
-    }
+    [[nodiscard]] bool contiguous() const noexcept { return layout().contiguous(); }
 
     /// `count` positions of an axis, from `first` on. Throws `std::out_of_range`, also where that would split a byte.
     [[nodiscard]] TensorView slice(std::size_t axis, std::size_t first, std::size_t count) const {
-        Shape<Rank> sizes = shape();
-        if (first > sizes.at(axis) || count > sizes[axis] - first) {
-            throw std::out_of_range("this slice does not lie within the tensor");
+        auto part = layout();
+        const std::size_t offset = part.narrow(axis, first, count, elementBits<T>);
+        return {data_ + offset / sizeof(T), part.shape, part.strides, owner_};
+    }
+
+    /// One position of an axis, without that axis. Throws as `slice` does.
+    [[nodiscard]] auto select(std::size_t axis, std::size_t index) const
+        requires(Rank > 0)
+    {
+        const TensorView part = slice(axis, index, 1);
+        Shape<Rank - 1> sizes;
+        Shape<Rank - 1> steps;
+        for (std::size_t kept = 0; kept != Rank - 1; ++kept) {
+            sizes[kept] = extent(kept < axis ? kept : kept + 1);
+            steps[kept] = stride(kept < axis ? kept : kept + 1);
         }
-        sizes[axis] = count;
-        const std::size_t offset = count != 0 && size() != 0 ? first * stride(axis) : 0;
-        const TensorView part(data_ + (IsPacked<T> ? offset / 2 : offset), sizes, strides(), owner_);
-        const std::size_t end = offset + part.span();
-        if (IsPacked<T> && (offset % 2 != 0 || (end % 2 != 0 && end != span()))) {
-            throw std::out_of_range("a slice of packed elements must not split a byte");
-        }
-        return part;
+        return TensorView<T, R, Rank - 1>(part.data(), sizes, steps, owner_);
     }
 
     /// The same elements, with two axes exchanged.
     [[nodiscard]] TensorView transposed(std::size_t first = 0, std::size_t second = 1) const {
-        Shape<Rank> sizes = shape();
-        Shape<Rank> steps = strides();
-        std::swap(sizes.at(first), sizes.at(second));
-        std::swap(steps[first], steps[second]);
-        return {data_, sizes, steps, owner_};
+        auto turned = layout();
+        turned.exchange(first, second);
+        return {data_, turned.shape, turned.strides, owner_};
     }
 
-    /// The same contiguous elements in another shape. Throws `std::invalid_argument`.
+    /// The same contiguous elements in another shape, of any rank. Throws `std::invalid_argument`.
     template <std::size_t NewRank> [[nodiscard]] TensorView<T, R, NewRank> reshaped(const Shape<NewRank>& sizes) const {
         const TensorView<T, R, NewRank> result(data_, sizes, Detail::denseStrides(sizes), owner_);
-        if (!contiguous() || result.size() != size()) {
-            throw std::invalid_argument(
-                "only contiguous elements can be reshaped, and their number must stay the same");
-        }
+        layout().checkReshapeTo(result.size());
         return result;
+    }
+    template <std::integral... Sizes> [[nodiscard]] auto reshaped(Sizes... sizes) const {
+        return reshaped(Shape<sizeof...(Sizes)>(sizes...));
+    }
+    template <std::integral Size, std::size_t NewRank>
+    [[nodiscard]] auto reshaped(const Size (&sizes)[NewRank]) const { // NOLINT(modernize-avoid-c-arrays): for braces.
+        return reshaped(Shape<NewRank>(sizes));
+    }
+
+    /// For a range-for over memory that the host can access. Throws `std::invalid_argument` unless it is contiguous.
+    [[nodiscard]] T* begin() const
+        requires(IsHostMemoryResource<R> && !IsPacked<T>)
+    {
+        return contiguous() ? data_ : throw std::invalid_argument("only contiguous elements can be iterated over");
+    }
+    [[nodiscard]] T* end() const
+        requires(IsHostMemoryResource<R> && !IsPacked<T>)
+    {
+        return begin() + size();
     }
 
     /// So that calls take views and buffers alike.
@@ -197,14 +204,7 @@ private:
         return offset;
     }
 
-    /// From the first element to just past the last.
-    [[nodiscard]] std::size_t span() const noexcept {
-        std::size_t elements = 1;
-        for (const Axis& axis : axes_) {
-            elements += (axis.extent - 1) * axis.stride;
-        }
-        return size() != 0 ? elements : 0;
-    }
+    [[nodiscard]] Detail::Layout<Shape<Rank>> layout() const noexcept { return {shape(), strides()}; }
 
     [[nodiscard]] Shape<Rank> eachAxis(std::size_t Axis::* value) const noexcept {
         Shape<Rank> values;
@@ -222,5 +222,62 @@ private:
 /// A view, or something that has one.
 template <class T>
 concept IsTensor = requires(T& tensor) { tensor.view().owner(); };
+
+/// The same, with its element type, rank and resource known at compile time.
+template <class T>
+concept IsStaticTensor =
+    IsTensor<T> && requires(T& tensor) { typename std::remove_cvref_t<decltype(tensor.view())>::value_type; };
+
+namespace Detail {
+
+/// Gives an owner of elements the calls of its `view()`.
+template <class Owner> class ViewCalls {
+public:
+    [[nodiscard]] auto data() { return own().data(); }
+    [[nodiscard]] auto data() const { return own().data(); }
+    [[nodiscard]] auto shape() const { return own().shape(); }
+    [[nodiscard]] std::size_t size() const { return own().size(); }
+    [[nodiscard]] std::size_t bytes() const { return own().bytes(); }
+
+    // A view of a temporary would outlive its memory.
+    [[nodiscard]] auto slice(std::size_t axis, std::size_t first, std::size_t count) & {
+        return own().slice(axis, first, count);
+    }
+    [[nodiscard]] auto slice(std::size_t axis, std::size_t first, std::size_t count) const& {
+        return own().slice(axis, first, count);
+    }
+    [[nodiscard]] auto select(std::size_t axis, std::size_t index) & { return own().select(axis, index); }
+    [[nodiscard]] auto select(std::size_t axis, std::size_t index) const& { return own().select(axis, index); }
+    template <class... Sizes> [[nodiscard]] auto reshaped(const Sizes&... sizes) & { return own().reshaped(sizes...); }
+    template <class... Sizes> [[nodiscard]] auto reshaped(const Sizes&... sizes) const& {
+        return own().reshaped(sizes...);
+    }
+    void slice(std::size_t axis, std::size_t first, std::size_t count) const&& = delete;
+    void select(std::size_t axis, std::size_t index) const&& = delete;
+    template <class... Sizes> void reshaped(const Sizes&... sizes) const&& = delete;
+
+    template <class Self = Owner> [[nodiscard]] auto begin() -> decltype(std::declval<Self&>().view().begin()) {
+        return own().begin();
+    }
+    template <class Self = Owner> [[nodiscard]] auto end() -> decltype(std::declval<Self&>().view().end()) {
+        return own().end();
+    }
+    template <class Self = Owner>
+    [[nodiscard]] auto begin() const -> decltype(std::declval<const Self&>().view().begin()) {
+        return own().begin();
+    }
+    template <class Self = Owner> [[nodiscard]] auto end() const -> decltype(std::declval<const Self&>().view().end()) {
+        return own().end();
+    }
+
+private:
+    friend Owner;
+    ViewCalls() = default;
+
+    decltype(auto) own() { return static_cast<Owner&>(*this).view(); }
+    [[nodiscard]] decltype(auto) own() const { return static_cast<const Owner&>(*this).view(); }
+};
+
+} // namespace Detail
 
 } // namespace Mila::Dnn::Compute

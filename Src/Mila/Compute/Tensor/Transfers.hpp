@@ -1,67 +1,61 @@
+// The moves of bytes that `copy`, `fill`, loading and saving choose among.
 #pragma once
 
-#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Progress.hpp>
 #include <Mila/Compute/Tensor/CopyPlan.hpp>
+#include <Mila/Compute/Tensor/ElementType.hpp>
+#include <Mila/Compute/Tensor/MemoryKind.hpp>
 
-#include <functional>
+#include <memory>
 
-namespace Mila::Dnn::Compute {
-
-/// The moves of bytes that `copy`, `fill` and `load` choose among.
-namespace Detail {
-
-/// Of two that CUDA can copy between, the later one tells the device.
-enum class Place : std::uint8_t {
-    pageable, ///< The host's, and unknown to CUDA.
-    pinned,
-    managed,
-    device,
-    foreign ///< Reached only through its resource's `copyToHost` and `copyFromHost`.
-};
-
-template <class R> consteval Place placeOf() {
-    using Traits = CheckedTraits<R>;
-    if constexpr (!Traits::is_cuda_resource) {
-        return Traits::host_accessible ? Place::pageable : Place::foreign;
-    } else if constexpr (Traits::supports_unified_memory) {
-        return Place::managed;
-    } else {
-        return Traits::host_accessible ? Place::pinned : Place::device;
-    }
-}
-
-template <class R> inline constexpr bool onCuda = CheckedTraits<R>::is_cuda_resource;
-
-template <class View> std::byte* startOf(const View& view) noexcept {
-    return reinterpret_cast<std::byte*>(const_cast<typename View::value_type*>(view.data()));
-}
-
-/// One side of a copy.
-struct Bytes {
-    std::byte* start;
-    Place place;
-    bool pageLocked = false;
-
-    Bytes operator+(std::size_t offset) const noexcept { return {start + offset, place, pageLocked}; }
-};
+namespace Mila::Dnn::Compute::Detail {
 
 inline constexpr std::size_t relayBytes = 4 * mebibyte;
 
+// NOLINTNEXTLINE(modernize-avoid-c-arrays)
+inline auto hostTemporary(std::size_t bytes) { return std::make_unique_for_overwrite<std::byte[]>(bytes); }
+
+// Transfers.cpp: in any memory.
+
+/// Call it before work on the stream touches a view that starts there.
+void prepareUse(Bytes memory, const ViewOwner& owner, const StreamRef& stream);
+
+/// The two sides may overlap.
+void copyBytes(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream);
+void fillBytes(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
+
 // HostTransfers.cpp
 void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan);
-void fillOnHost(std::byte* to, const CopyPlan& plan, std::size_t elementBytes,
-                const std::function<void(std::byte*, const CopyPlan&)>& fillPart);
-void loadOnHost(const System::File& file, std::uint64_t offset, std::span<std::byte> to, const Progress& progress);
+void fillOnHost(std::byte* to, std::span<const std::byte> element, const CopyPlan& plan);
 
-/// Throws `std::out_of_range` unless the file has the bytes.
-System::File openRange(const std::string& path, std::uint64_t offset, std::size_t bytes);
+/// Contiguous elements of two convertible types, which do not overlap.
+struct Conversion {
+    const std::byte* from;
+    ElementType fromType;
+    std::byte* to;
+    ElementType toType;
+    std::size_t count;
+};
+
+void convertOnHost(const Conversion& conversion);
+
+// HostConversion.cpp: on this thread alone.
+void convertHere(const Conversion& conversion) noexcept;
 
 // CudaTransfers.cpp
 void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream);
 void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
-void loadWithCuda(const System::File& file, std::uint64_t offset, Bytes to, std::size_t bytes, const StreamRef& stream,
-                  const Progress& progress);
 
-} // namespace Detail
-} // namespace Mila::Dnn::Compute
+/// Both sides are within the reach of `deviceOfQueue`.
+void convertWithCuda(const Conversion& conversion, const StreamRef& stream);
+
+/// The device on which a call on that stream and memory runs.
+int deviceOfQueue(const StreamRef& stream, const void* cudaMemory);
+
+/// Orders a consumer's stream after a producer's, for memory that leaves the library. Returns its device.
+int handOver(Bytes memory, bool empty, const ViewOwner& owner, const StreamRef& producer, const StreamRef& consumer);
+
+/// Waits for the stream, or with none for all work. Throws `std::logic_error` if it is capturing.
+void awaitQueue(const StreamRef& stream, const void* cudaMemory);
+
+} // namespace Mila::Dnn::Compute::Detail

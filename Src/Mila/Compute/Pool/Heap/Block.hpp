@@ -33,6 +33,7 @@ struct alignas(64) Block : Extent {
     bool free = false;
     bool usedElsewhere : 1 = false; ///< Its lane has a list of other timelines that use it.
     bool onLoan : 1 = false; ///< It is live in a lane, and lies in the heap of the commons.
+    bool extensible : 1 = false; ///< It is an `Extensible`, and counts as on loan from the `Extensibles`.
     std::uint32_t fences = 0; ///< How many must pass before a deferred free takes effect.
 
     Address key = 0; ///< The address that the user holds.

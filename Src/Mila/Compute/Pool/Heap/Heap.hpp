@@ -102,14 +102,6 @@ public:
         return front;
     }
 
-    /// Joins a used block and the used block after it.
-    void absorbNext(Block* block) noexcept {
-        Block* const after = block->after;
-        block->size += after->size;
-        link(block, after->after);
-        store_.put(after);
-    }
-
     /// Of the first `most` free blocks from about `size` up, and then the tail, the first for which `test` holds.
     template <class Test> Block* findIf(std::size_t size, std::size_t most, Test test) {
         const Bins::Index below = Bins::of(std::max<std::size_t>(size, 1)) - 1;

@@ -103,8 +103,6 @@ public:
     /// Returns the used bytes.
     std::size_t validate();
 
-    void noteLent(std::size_t bytes) noexcept MILA_REQUIRES(lock) { lentBytes_.add(bytes); }
-
 private:
     void publishPolicy() noexcept MILA_REQUIRES(lock);
     Run findOnOwn(const Arena::Search& search, const Timeline& timeline) MILA_REQUIRES(lock);

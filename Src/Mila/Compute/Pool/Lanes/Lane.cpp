@@ -175,7 +175,9 @@ std::size_t Lane::validate() {
     for (Block* block : used) {
         ensure(!block->free && block->usedElsewhere == otherUsers_.contains(block),
                "a lane's blocks are used, by those on their lists");
-        forEachPiece(block, [&](const Block* piece) { (block->onLoan ? borrowed : own) += piece->size; });
+        if (!block->extensible) {
+            forEachPiece(block, [&](const Block* piece) { (block->onLoan ? borrowed : own) += piece->size; });
+        }
     }
     std::size_t live = 0;
     live_.forEach([&](const Block& block) { live += block.requested; });

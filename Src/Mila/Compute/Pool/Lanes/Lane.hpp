@@ -120,8 +120,14 @@ public:
     /// Makes a used block live: one of its own arena, or if `loan` one of the commons'.
     void* adopt(Block* block, const Request& request, bool loan);
 
-    /// Notes that a block has been extended by `moreBytes` of memory, to `bytes`.
-    void noteExtension(Block* block, std::size_t bytes, std::size_t moreBytes) noexcept;
+    /// Makes an extensible block live, with no bytes.
+    void* adopt(Extensible& block);
+
+    /// Gives such a block `bytes`, for which it has pages.
+    void noteResize(Extensible& block, std::size_t bytes) noexcept;
+
+    /// All that is queued now and may touch a live block.
+    [[nodiscard]] std::vector<Fence> workOn(const Block& block);
 
     /// False if the block is not live here.
     bool free(Free& call) noexcept;

@@ -182,19 +182,22 @@ std::size_t Lane::giveUpAll(std::size_t least) {
     return before - bytes();
 }
 
-void Lane::noteExtension(Block* block, std::size_t bytes, std::size_t moreBytes) noexcept {
+void* Lane::adopt(Extensible& block) {
     const Guard guard(lock);
-    const std::size_t more = bytes - std::exchange(block->requested, bytes);
-    account_.liveBytes.add(more);
-    if (block->onLoan) {
-        borrowedBytes_.add(more);
-        const Guard shared(commons_->lock);
-        commons_->noteLent(moreBytes);
+    context_->homes.ofLoan(block.key).store(this, std::memory_order_release);
+    return makeLive(&block, 0);
+}
+
+void Lane::noteResize(Extensible& block, std::size_t bytes) noexcept {
+    const Guard guard(lock);
+    for (Counter* counter : {&account_.liveBytes, &borrowedBytes_}) {
+        counter->set(counter->get() - block.requested + bytes);
     }
+    block.requested = bytes;
     if (context_->recorded) {
         auto& recorder = processWide<Recorder>();
-        recorder.freed(context_->name, toPointer(block->key), timelineOf(*block), true);
-        recorder.allocated(context_->name, toPointer(block->key), bytes, timelineOf(*block));
+        recorder.freed(context_->name, toPointer(block.key), timelineOf(block), true);
+        recorder.allocated(context_->name, toPointer(block.key), bytes, timelineOf(block));
     }
 }
 

@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Pool/Lanes/DeferredFrees.hpp>
 #include <Mila/Compute/Pool/Lanes/Usage.hpp>
+#include <Mila/Compute/Pool/Pages/Extensibles.hpp>
 #include <Mila/Compute/Pool/PoolName.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -28,6 +29,7 @@ struct LaneContext {
     std::atomic<bool> recorded{false};
     Backlog backlog{everything.get()};
     HomeHints homes{};
+    Extensibles extensibles{};
 };
 
 } // namespace Mila::Dnn::Compute::Detail

@@ -88,7 +88,10 @@ bool Lane::endLoan(Block* block, BusySpans::Work other) noexcept {
     const std::size_t bytes = block->requested;
     const std::uint64_t number = block->formerLane;
     FormerLane* former = formerLaneOf(*block);
-    if (!commons_->takeBack(block, {BusySpans::Work{&timelineOf(*block), block->freedAt}, other})) {
+    const BusySpans::Work own{&timelineOf(*block), block->freedAt};
+    if (block->extensible) [[unlikely]] {
+        context_->extensibles.takeBack(static_cast<Extensible&>(*block), {own.fence(), other.fence()});
+    } else if (!commons_->takeBack(block, {own, other})) {
         return false;
     }
     borrowedBytes_.subtract(bytes);
@@ -180,6 +183,21 @@ bool Lane::recordUse(Address key, Timeline& user, std::optional<Fence>& earlierW
         earlierWork = {own.shared_from_this(), block->freedAt};
     }
     return true;
+}
+
+std::vector<Fence> Lane::workOn(const Block& block) {
+    std::vector<Fence> work;
+    work.reserve(2);
+    const auto add = [&work](Timeline& user) { work.push_back({user.shared_from_this(), user.now()}); };
+    const Guard guard(lock);
+    add(timelineOf(block));
+    if (Timeline* stream = timelineOf(block).continues()) {
+        add(*stream);
+    }
+    if (block.usedElsewhere) {
+        std::ranges::for_each(otherUsers_.at(&block), [&add](const auto& user) { add(*user); });
+    }
+    return work;
 }
 
 bool Lane::collect() {

@@ -106,7 +106,7 @@ bool Growth::movePages(Space& from, const SpanFilter& filter, Space& to, std::si
     return !runs.empty();
 }
 
-void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) {
+void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard, std::size_t goal) {
     const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
     const Mutex::Guard growing(mutex_);
     if (mode_ == Mode::frozen || (unmapRetired(), space.bytes() == 0)) {
@@ -121,16 +121,67 @@ void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard) 
     const Space::Guard guard(space.lock);
     auto runs = space.arena().largestRuns(source_->shape().granularity, unbounded, filter);
     std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the pages before.
+    std::size_t excess = goal != 0 ? held() - std::min(held(), goal) : unbounded; // Pages that sleep are not held.
     for (const Run& run : runs) {
-        for (const Span pages : pages_.wholePages(run, true)) {
-            removed.reserve(std::bit_ceil(removed.size() + 1));
-            removed.push_back(space.arena().heap().remove(run.hole, pages));
-            space.recount();
+        for (Span pages : pages_.wholePages(run, true)) {
+            if (excess != 0) {
+                pages.size = pages_.boundaryFrom(pages.address + std::min(excess, pages.size)) - pages.address;
+                excess -= std::min(excess, pages.size);
+                removed.reserve(std::bit_ceil(removed.size() + 1));
+                removed.push_back(space.arena().heap().remove(run.hole, pages));
+                space.recount();
+            }
         }
     }
     for (const Run& run :
          discard ? space.arena().largestRuns(Tuning::leastTrimmedBytes, unbounded, filter) : std::vector<Run>()) {
         source_->discard(run.address, run.size);
+    }
+}
+
+Extensible* Growth::addExtensible(Extensibles& all, std::size_t rangeBytes) {
+    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
+    try {
+        const Mutex::Guard guard(mutex_);
+        checkOpen();
+        const auto range = pages_.reserveKept(rangeBytes);
+        ScopeExit rollback([&]() MILA_UNCHECKED_LOCKS { pages_.dropKept(*range); });
+        Extensible* block = all.add(range);
+        rollback.cancel();
+        return block;
+    } catch (const std::bad_alloc&) {
+        return nullptr;
+    }
+}
+
+// Spare pages go only under the mutex, so the block's pages are then those of its range.
+bool Growth::extend(Extensibles& all, Extensible& block, std::size_t size) {
+    try {
+        const Mutex::Guard guard(mutex_);
+        checkOpen();
+        if (const std::size_t mapped = block.range->top - block.address; mapped < size) {
+            std::ignore = checkedGrowth(size - mapped);
+            pages_.growKept(block.range, size);
+            all.setMapped(block, size);
+        }
+        all.setSize(block, size);
+        return true;
+    } catch (const std::bad_alloc&) {
+        return false;
+    }
+}
+
+void Growth::releaseSpare(Extensibles& all, std::size_t bytes) {
+    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
+    const Mutex::Guard guard(mutex_);
+    if (mode_ == Mode::frozen) {
+        return;
+    }
+    for (const auto& [pages, range] : all.takeSpare(bytes)) {
+        pages_.release(pages);
+        if (range) {
+            pages_.dropKept(*range);
+        }
     }
 }
 
@@ -181,13 +232,14 @@ void Growth::awaitReleases() const {
     }
 }
 
-void Growth::releaseAll(Stitches& stitches) noexcept {
+void Growth::releaseAll(Stitches& stitches, Extensibles& extensibles) noexcept {
     {
         const Mutex::Guard guard(mutex_);
         retired_.splice(retired_.end(), stitches);
         for (; !retired_.empty(); retired_.pop_front()) {
             pages_.unstitch(retired_.front());
         }
+        extensibles.clear([this](Range& range) MILA_UNCHECKED_LOCKS { pages_.dropKept(range); });
         pages_.release({0, std::numeric_limits<Address>::max()});
     }
     unreserveEmptyRanges();

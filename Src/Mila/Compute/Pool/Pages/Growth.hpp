@@ -1,6 +1,6 @@
 #pragma once
 
-#include <Mila/Compute/Pool/Pages/PageTable.hpp>
+#include <Mila/Compute/Pool/Pages/Extensibles.hpp>
 #include <Mila/Compute/Pool/Pages/Space.hpp>
 
 #include <set>
@@ -54,18 +54,24 @@ public:
     /// Whether idle memory should be released before the pool grows for that need.
     [[nodiscard]] virtual bool releasesFirst(const Need& /*need*/) const noexcept { return false; }
 
-    /// Whether the next two calls work. They return null or false if the limit or the source refuses.
+    /// Whether the next three calls work.
     [[nodiscard]] virtual bool canExtend() const noexcept { return false; }
-    virtual Block* supplyExtensible(Space& /*space*/, std::size_t /*bytes*/, std::size_t /*capacity*/) {
-        return nullptr;
-    }
-    virtual bool extend(Space& /*space*/, Block* /*block*/, std::size_t /*bytes*/) { return false; }
+
+    /// An empty block in a new range. Null if the source refuses.
+    Extensible* addExtensible(Extensibles& all, std::size_t rangeBytes);
+
+    /// Makes the block use `size` bytes, with the pages that it lacks. False if the limit or the source refuses.
+    bool extend(Extensibles& all, Extensible& block, std::size_t size);
+
+    /// Returns about `bytes` of their spare pages to the source, as `Extensibles::takeSpare` chooses.
+    void releaseSpare(Extensibles& all, std::size_t bytes);
 
     /// Moves whole free pages between spaces, for a block of `size`.
     bool movePages(Space& from, const SpanFilter& filter, Space& to, std::size_t size);
 
     /// Returns the space's whole free pages to the source. With `discard`, the source learns of the rest too.
-    void releasePages(Space& space, const SpanFilter& filter, bool discard);
+    /// It stops once the pool holds no more than `goal`.
+    void releasePages(Space& space, const SpanFilter& filter, bool discard, std::size_t goal = 0);
 
     /// Takes stitches that are in no cache. Each is unmapped once its work has ended.
     void retire(Stitches& stitches);
@@ -74,7 +80,7 @@ public:
     std::vector<Fence> retiredFences();
 
     /// Returns everything to the source, used or not.
-    void releaseAll(Stitches& stitches) noexcept;
+    void releaseAll(Stitches& stitches, Extensibles& extensibles) noexcept;
 
     /// Notes the addresses of live blocks that are about to be released. They are not used again until they are freed.
     void noteLost(std::set<Address> lost) noexcept;

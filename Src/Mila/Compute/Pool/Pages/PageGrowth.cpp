@@ -136,38 +136,4 @@ Block* PageGrowth::carryOut(GrowthPlan plan, Reservation& reservation, Space& sp
     return arena.take({{}, &stitch}, need.search);
 }
 
-// Each such block has a range to itself. Once it is freed, its pages serve like any others.
-Block* PageGrowth::supplyExtensible(Space& space, std::size_t bytes, std::size_t capacity) {
-    const ScopeExit atEnd([this] { unreserveEmptyRanges(); });
-    try {
-        const Mutex::Guard guard(mutex_);
-        checkOpen();
-        const std::size_t first = checkedGrowth(std::max<std::size_t>(bytes, 1));
-        const auto range = pages_.reserve(std::max(first, roundUp(capacity, source_->shape().granularity)));
-        std::weak_ptr<Range> target = range;
-        return addInUse(space, pages_.grow(target, first, bytes));
-    } catch (const std::bad_alloc&) {
-        return nullptr;
-    }
-}
-
-bool PageGrowth::extend(Space& space, Block* block, std::size_t bytes) {
-    try {
-        const Mutex::Guard growing(mutex_);
-        checkOpen();
-        const std::size_t more = roundUp(bytes, source_->shape().granularity) - block->size;
-        const auto range = pages_.rangeOf(block->address);
-        if (range->address != block->key || range->top != block->end() || range->end() - range->top < more) {
-            throw std::length_error("this block cannot be extended so far");
-        }
-        std::weak_ptr<Range> target = range;
-        addInUse(space, pages_.grow(target, checkedGrowth(more), bytes));
-        const Space::Guard guard(space.lock);
-        space.arena().heap().absorbNext(block);
-        return true;
-    } catch (const std::bad_alloc&) {
-        return false;
-    }
-}
-
 } // namespace Mila::Dnn::Compute::Detail

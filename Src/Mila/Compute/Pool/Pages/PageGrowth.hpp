@@ -14,8 +14,6 @@ public:
 
     [[nodiscard]] bool stitches() const noexcept override { return stitches_; }
     [[nodiscard]] bool canExtend() const noexcept override { return true; }
-    Block* supplyExtensible(Space& space, std::size_t bytes, std::size_t capacity) override;
-    bool extend(Space& space, Block* block, std::size_t bytes) override;
 
 private:
     class Reservation;

@@ -1,5 +1,5 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
-#include <Mila/Compute/Pool/Pages/PageTable.hpp>
+#include <Mila/Compute/Pool/Pages/Extensibles.hpp>
 
 #include <algorithm>
 #include <bit>
@@ -17,6 +17,30 @@ Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size
 }
 
 Extent PageTable::addSegment(std::size_t bytes) { return addPages(reserve(bytes, true), bytes, bytes); }
+
+std::shared_ptr<Range> PageTable::reserveKept(std::size_t bytes) {
+    auto range = reserve(bytes);
+    range->kept = true;
+    return range;
+}
+
+void PageTable::dropKept(Range& range) noexcept {
+    if (range.kept = false; range.pages == 0) {
+        emptyRanges_.push_back(range);
+    }
+}
+
+void PageTable::growKept(const std::shared_ptr<Range>& range, std::size_t bytes) {
+    const Span grown{range->top, range->address + bytes - range->top};
+    ScopeExit rollback([&] { release(grown); });
+    while (range->top < grown.end()) {
+        const std::size_t offset = range->top - range->address;
+        addPage(range, Extensibles::pageEndFor(offset + 1, source_->shape().granularity) - offset);
+    }
+    source_->enable(grown.address, grown.size);
+    rollback.cancel();
+    quota_->notePeak();
+}
 
 Extent PageTable::addPages(const std::shared_ptr<Range>& range, std::size_t bytes, std::size_t step) {
     const Extent grown{{range->top, bytes}, range.get()};
@@ -163,7 +187,9 @@ void PageTable::release(Span span) noexcept {
         }
         if (--page.range->pages == 0) {
             sleepingMemory_->remove(page.range->address);
-            emptyRanges_.push_back(*page.range);
+            if (!page.range->kept) {
+                emptyRanges_.push_back(*page.range);
+            }
         }
         mappings_.subtract(1);
         pages_.erase(std::prev(next));

@@ -21,6 +21,7 @@ struct Range : Span, Origin {
     Address top = 0;
     std::size_t pages = 0;
     bool isMemory = false; ///< A segment: the reservation itself is the memory, and is one page.
+    bool kept = false; ///< An extensible block's: it stays without pages, and they keep their sizes.
 };
 
 /// The unit in which memory is taken, stitched and returned. Pages differ in size.
@@ -55,8 +56,12 @@ public:
     /// Takes one segment.
     Extent addSegment(std::size_t bytes);
 
-    /// A range with no pages yet, for `grow`.
-    std::shared_ptr<Range> reserve(std::size_t bytes, bool isMemory = false);
+    /// A range with no pages, which stays until `dropKept`.
+    std::shared_ptr<Range> reserveKept(std::size_t bytes);
+    void dropKept(Range& range) noexcept;
+
+    /// Adds pages at the top of such a range, until it has `bytes`. If that throws, it has no new one.
+    void growKept(const std::shared_ptr<Range>& range, std::size_t bytes);
 
     /// The range of the page around `address`.
     [[nodiscard]] std::shared_ptr<Range> rangeOf(Address address) const {
@@ -132,6 +137,7 @@ private:
     [[nodiscard]] std::size_t pageBytes(std::size_t growth, std::size_t blockBytes) const noexcept;
     Extent addPages(const std::shared_ptr<Range>& range, std::size_t bytes, std::size_t step);
     void addPage(const std::shared_ptr<Range>& range, std::size_t bytes);
+    std::shared_ptr<Range> reserve(std::size_t bytes, bool isMemory = false);
     void hold(std::size_t bytes);
     void letGo(std::size_t bytes) noexcept;
     void giveMemory(Page& page);

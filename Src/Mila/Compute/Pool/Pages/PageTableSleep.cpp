@@ -71,7 +71,8 @@ void PageTable::joinPages(std::span<const Span> spans) noexcept {
         Page* last = nullptr;
         for (auto at = pages_.lower_bound(span.address); at != pages_.end() && span.contains(at->second);) {
             Page& page = at->second;
-            if (last == nullptr || last->aliases + page.aliases != 0 || last->size + page.size > largest) {
+            if (last == nullptr || page.range->kept || last->aliases + page.aliases != 0 ||
+                last->size + page.size > largest) {
                 last = &page;
                 ++at;
                 continue;

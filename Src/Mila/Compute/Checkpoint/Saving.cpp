@@ -1,0 +1,234 @@
+// From memory into a checkpoint's files.
+//
+// All files are written under hidden names first. New shards never take the names of old ones. So one step, the
+// renaming or the removal of the file that a reader opens first, changes the old checkpoint for the new.
+#include <Mila/Compute/Checkpoint/CheckpointFiles.hpp>
+#include <Mila/Compute/Platform/Parallel.hpp>
+#include <Mila/Compute/Tensor/Copy.hpp>
+#include <Mila/Compute/Tensor/HostRelay.hpp>
+
+#include <fmt/format.h>
+
+#include <random>
+#include <set>
+
+namespace Mila::Dnn::Compute {
+
+using namespace Detail;
+
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string randomTag() { return fmt::format("{:08x}", std::random_device()()); }
+
+void removeIfThere(const fs::path& path) noexcept {
+    std::error_code ignored;
+    fs::remove(path, ignored);
+}
+
+/// A file that is removed with this object, unless it is kept.
+class DraftFile {
+public:
+    explicit DraftFile(const fs::path& folder)
+        : path_(folder / fmt::format("{}{}{}", start, randomTag(), end)), file_(System::File::create(path_)) {}
+    DraftFile(const DraftFile&) = delete;
+    DraftFile& operator=(const DraftFile&) = delete;
+    ~DraftFile() { removeIfThere(path_); }
+
+    /// Those of saves that were killed. An empty one may be about to be locked.
+    static void removeAbandoned(const fs::path& folder) {
+        for (const fs::path& entry : fs::directory_iterator(folder)) {
+            try {
+                if (const std::string name = System::textOf(entry.filename());
+                    name.starts_with(start) && name.ends_with(end) && fs::file_size(entry) != 0 &&
+                    !System::File::isBeingWritten(entry)) {
+                    removeIfThere(entry);
+                }
+            } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch): its own save has just ended.
+            }
+        }
+    }
+
+    [[nodiscard]] const System::File& file() const noexcept { return file_; }
+
+    /// It gets the permissions of that file, if it is there.
+    void protectAs(const fs::path& old) const {
+        if (std::error_code error; fs::is_regular_file(old, error)) {
+            fs::permissions(path_, fs::status(old, error).permissions(), error);
+        }
+    }
+
+    void rename(fs::path path, bool replace) {
+        System::File::rename(path_, path, replace);
+        path_ = std::move(path);
+    }
+
+    void keep() noexcept { path_.clear(); }
+
+private:
+    static constexpr std::string_view start = ".mila-";
+    static constexpr std::string_view end = ".partial";
+
+    fs::path path_;
+    System::File file_;
+};
+
+/// Where a checkpoint lies, and what is there now.
+struct SaveSite {
+    explicit SaveSite(const fs::path& path)
+        : single(Safetensors::endsWith(System::textOf(path), Safetensors::suffix)
+                     ? fs::absolute(path)
+                     : fs::absolute(path) / Safetensors::usualName),
+          index(fs::path(single) += Safetensors::indexSuffix), folder(single.parent_path()) {}
+
+    [[nodiscard]] std::set<fs::path> oldShards() const {
+        std::set<fs::path> shards;
+        try {
+            for (const auto& [name, file] : readIndex(index)) { // Only what a save here could have written.
+                if (const fs::path own = System::pathOf(file); !own.has_parent_path() &&
+                                                               file.starts_with(System::textOf(single.stem()) + '-') &&
+                                                               Safetensors::endsWith(file, Safetensors::suffix)) {
+                    shards.insert(folder / own);
+                }
+            }
+        } catch (const std::runtime_error&) { // NOLINT(bugprone-empty-catch): there is no index, or it tells nothing.
+        }
+        return shards;
+    }
+
+    /// Hugging Face's names, with a tag if any of those is taken.
+    [[nodiscard]] std::vector<std::string> newShards(std::size_t count) const {
+        std::vector<std::string> names(count);
+        for (std::string tag;; tag = '-' + randomTag()) {
+            for (std::size_t shard = 0; shard < count; ++shard) {
+                names[shard] = fmt::format("{}{}-{:05}-of-{:05}{}", System::textOf(single.stem()), tag, shard + 1,
+                                           count, Safetensors::suffix);
+            }
+            const auto taken = [this](const std::string& name) {
+                return fs::exists(fs::symlink_status(folder / System::pathOf(name)));
+            };
+            if (std::ranges::none_of(names, taken)) {
+                return names;
+            }
+        }
+    }
+
+    fs::path single;
+    fs::path index;
+    fs::path folder;
+};
+
+/// In each, wider elements come first, so that all are aligned.
+std::vector<Safetensors::Header> planShards(const ViewMap& tensors, const SaveOptions& options) {
+    if (options.shardBytes == 0) {
+        throw std::invalid_argument("a shard must be allowed some bytes");
+    }
+    std::vector<Safetensors::Header> shards{{{}, options.metadata}};
+    for (std::uint64_t bytes = 0; const auto& [name, view] : tensors) {
+        if (bytes != 0 && view.bytes() != 0 && bytes + view.bytes() > options.shardBytes) {
+            shards.push_back({{}, options.metadata});
+            bytes = 0;
+        }
+        bytes += view.bytes();
+        shards.back().tensors.push_back({name, view.type(), view.shape(), view.bytes(), shards.size() - 1});
+    }
+    for (auto& shard : shards) {
+        std::ranges::stable_sort(shard.tensors, std::greater(),
+                                 [](const StoredTensor& tensor) { return bitsOf(tensor.type); });
+    }
+    return shards;
+}
+
+/// Contiguous tensors go together. Each of the others is first gathered on the host.
+void writeTensors(const ViewMap& views, std::span<const Safetensors::Header> shards,
+                  const std::deque<DraftFile>& drafts, std::uint64_t total, const SaveOptions& options) {
+    std::vector<const StoredTensor*> places;
+    std::vector<MemoryRun> runs;
+    std::size_t before = 0;
+    const auto writeRuns = [&] {
+        const auto write = [&](std::size_t run, std::size_t at, std::span<std::byte> bytes) {
+            drafts[places[run]->file].file().write(bytes.data(), bytes.size(), places[run]->offset + at);
+        };
+        relayThroughHost(runs, true, write, options.stream, [&](std::size_t done, std::size_t /*all*/) {
+            if (options.progress && before + done < total) {
+                options.progress(before + done, total);
+            }
+        });
+        std::ranges::for_each(runs, [&before](const MemoryRun& run) { before += run.bytes; });
+        places.clear();
+        runs.clear();
+    };
+    for (const auto& shard : shards) {
+        for (const StoredTensor& stored : shard.tensors) {
+            const AnyView& view = views.at(stored.name);
+            places.push_back(&stored);
+            if (view.contiguous()) {
+                runs.push_back({view.memory(), view.bytes(), view.owner()});
+            } else {
+                AnyTensor dense(view.type(), view.shape(), MemoryKind::cpu);
+                copy(view, dense, options.stream);
+                runs.push_back({dense.view().memory(), view.bytes()});
+                writeRuns();
+            }
+        }
+    }
+    writeRuns();
+}
+
+} // namespace
+
+void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOptions& options) {
+    const SaveSite site(path);
+    auto shards = planShards(tensors, options);
+    const bool sharded = shards.size() > 1;
+    const auto names = site.newShards(sharded ? shards.size() : 0);
+    std::vector<std::string> heads; // What each file starts with, and last the index.
+    Safetensors::Index index;
+    std::uint64_t total = 0;
+    for (auto& shard : shards) {
+        heads.push_back(Safetensors::formatHeader(shard));
+        for (const StoredTensor& tensor : shard.tensors) {
+            total += tensor.bytes;
+            if (sharded) {
+                index.emplace(tensor.name, names[tensor.file]);
+            }
+        }
+    }
+    if (sharded) {
+        heads.push_back(Safetensors::formatIndex(index, total));
+    }
+
+    fs::create_directories(site.folder);
+    DraftFile::removeAbandoned(site.folder);
+    std::deque<DraftFile> drafts;
+    for (const std::string& head : heads) {
+        const DraftFile& draft = drafts.emplace_back(site.folder);
+        draft.protectAs(fs::exists(site.single) ? site.single : site.index);
+        draft.file().write(head.data(), head.size(), 0);
+    }
+    writeTensors(tensors, shards, drafts, total, options);
+    forEachOnThreads(drafts.size(), threadsFor(total),
+                     [&drafts](std::size_t file, std::size_t /*thread*/) { drafts[file].file().flush(); });
+    if (options.progress) {
+        options.progress(total, total); // The last chance to call it off.
+    }
+
+    const auto old = site.oldShards();
+    for (std::size_t shard = 0; shard < names.size(); ++shard) {
+        drafts[shard].rename(site.folder / System::pathOf(names[shard]), false);
+    }
+    System::File::flushFolder(site.folder);
+    drafts.back().rename(sharded ? site.index : site.single, true);
+    std::ranges::for_each(drafts, &DraftFile::keep);
+    System::File::flushFolder(site.folder);
+    fs::remove(sharded ? site.single : site.index);
+    for (const fs::path& shard : old) {
+        if (std::ranges::find(names, System::textOf(shard.filename())) == names.end()) {
+            removeIfThere(shard);
+        }
+    }
+    System::File::flushFolder(site.folder);
+}
+
+} // namespace Mila::Dnn::Compute

@@ -1,0 +1,185 @@
+#include <Mila/Compute/Platform/File.hpp>
+#include <Mila/Compute/Platform/System.hpp>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <system_error>
+
+namespace Mila::Dnn::Compute::Detail::System {
+namespace {
+
+int openFile(const std::filesystem::path& path, int flags) { return open(path.c_str(), flags | O_CLOEXEC, 0666); }
+int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle); }
+
+/// A direct read needs its memory, its offset and its size to be whole sectors.
+struct alignas(pageBytes) Sectors {
+    std::array<std::byte, (1 << 20) + pageBytes> bytes;
+};
+
+} // namespace
+
+File::File(std::filesystem::path path, std::intptr_t handle) : path_(std::move(path)), handle_(handle) {
+    if (handle_ < 0) {
+        fail("open");
+    }
+}
+
+File::~File() {
+    if (handle_ >= 0) {
+        flock(descriptorOf(handle_), LOCK_UN); // Or a forked child would keep the lock.
+        close(descriptorOf(handle_));
+    }
+}
+
+File File::toRead(const std::filesystem::path& path) {
+    return {path, openFile(path, O_RDONLY | O_NONBLOCK)}; // A pipe would hang in `open`.
+}
+
+File File::toWrite(const std::filesystem::path& path) {
+    File file(path, openFile(path, O_WRONLY | O_CREAT | O_APPEND));
+    if (flock(descriptorOf(file.handle_), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        return toWrite(path.native() + "." + std::to_string(getpid()));
+    }
+    if (ftruncate(descriptorOf(file.handle_), 0) != 0 && errno != EINVAL) { // A pipe has nothing to empty.
+        file.fail("empty");
+    }
+    return file;
+}
+
+File File::create(const std::filesystem::path& path) {
+    File file(path, openFile(path, O_WRONLY | O_CREAT | O_EXCL));
+    flock(descriptorOf(file.handle_), LOCK_EX);
+    return file;
+}
+
+bool File::isBeingWritten(const std::filesystem::path& path) {
+    return flock(descriptorOf(toRead(path).handle_), LOCK_SH | LOCK_NB) != 0;
+}
+
+void File::rename(const std::filesystem::path& from, const std::filesystem::path& to, bool replace) {
+    // A file system that cannot refuse a name that is taken says EINVAL.
+    if ((replace || renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) != 0) &&
+        ((!replace && errno != EINVAL && errno != ENOSYS) || ::rename(from.c_str(), to.c_str()) != 0)) {
+        const int error = errno;
+        throw std::system_error(error, std::generic_category(), "cannot write " + textOf(to));
+    }
+}
+
+void File::flushFolder(const std::filesystem::path& path) noexcept {
+    if (const int folder = openFile(path, O_RDONLY | O_DIRECTORY); folder >= 0) {
+        fsync(folder);
+        close(folder);
+    }
+}
+
+std::uint64_t File::size() const {
+    struct stat status{};
+    if (fstat(descriptorOf(handle_), &status) != 0) {
+        fail("read");
+    }
+    if (!S_ISREG(status.st_mode)) {
+        errno = S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
+        fail("read");
+    }
+    return static_cast<std::uint64_t>(status.st_size);
+}
+
+// A sample brings its page into the cache, so each call takes others.
+std::optional<File> File::directIfCold() const {
+    constexpr int samples = 8;
+    std::minstd_rand random(static_cast<std::uint_fast32_t>(ticks()));
+    std::uniform_int_distribution<off_t> place(0, static_cast<off_t>(size()));
+    int cold = 0;
+    for (int sample = 0; sample < samples; ++sample) {
+        char byte = 0;
+        const iovec one{&byte, 1};
+        cold += preadv2(descriptorOf(handle_), &one, 1, place(random), RWF_NOWAIT) < 0 && errno == EAGAIN ? 1 : 0;
+    }
+    const int direct =
+        cold > samples / 2 ? openFile("/proc/self/fd/" + std::to_string(handle_), O_RDONLY | O_DIRECT) : -1;
+    if (direct < 0) {
+        return std::nullopt;
+    }
+    File file(path_, direct);
+    file.direct_ = true;
+    alignas(pageBytes) std::array<std::byte, pageBytes> first{}; // A disk with larger sectors refuses it.
+    return pread(direct, first.data(), first.size(), 0) > 0 ? std::optional(std::move(file)) : std::nullopt;
+}
+
+void File::readSome(std::byte* into, std::size_t least, std::size_t bytes, std::uint64_t offset) const {
+    for (std::size_t done = 0; done < least;) {
+        const ssize_t count =
+            pread(descriptorOf(handle_), into + done, bytes - done, static_cast<off_t>(offset + done));
+        if (count == 0) {
+            errno = ENODATA;
+            fail("read past the end of");
+        }
+        if (count < 0 && errno != EINTR) {
+            fail("read");
+        }
+        done += count > 0 ? static_cast<std::size_t>(count) : 0;
+    }
+}
+
+void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
+    auto* const out = static_cast<std::byte*>(into);
+    if (!direct_) {
+        return readSome(out, bytes, bytes, offset);
+    }
+    thread_local const auto sectors = std::make_unique<Sectors>();
+    for (std::size_t done = 0; done < bytes;) {
+        const std::size_t lead = (offset + done) % pageBytes;
+        const std::size_t end = std::min(lead + bytes - done, sectors->bytes.size());
+        readSome(sectors->bytes.data(), end, (end + pageBytes - 1) / pageBytes * pageBytes, offset + done - lead);
+        std::memcpy(out + done, sectors->bytes.data() + lead, end - lead);
+        done += end - lead;
+    }
+}
+
+void File::write(const void* from, std::size_t bytes, std::uint64_t offset) const {
+    for (std::size_t done = 0; done < bytes;) {
+        const ssize_t count = pwrite(descriptorOf(handle_), static_cast<const std::byte*>(from) + done, bytes - done,
+                                     static_cast<off_t>(offset + done));
+        if (count < 0 && errno != EINTR) {
+            fail("write");
+        }
+        done += count > 0 ? static_cast<std::size_t>(count) : 0;
+    }
+    // The disk starts on the whole pages now, and not only at `flush`.
+    const std::uint64_t first = (offset + pageBytes - 1) / pageBytes * pageBytes;
+    if (const std::uint64_t end = (offset + bytes) / pageBytes * pageBytes; first + 16 * pageBytes <= end) {
+        sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
+                        SYNC_FILE_RANGE_WRITE);
+    }
+}
+
+void File::append(std::string_view text) const {
+    while (!text.empty()) {
+        const ssize_t count = ::write(descriptorOf(handle_), text.data(), text.size());
+        if (count < 0 && errno != EINTR) {
+            fail("write");
+        }
+        text.remove_prefix(count > 0 ? static_cast<std::size_t>(count) : 0);
+    }
+}
+
+void File::flush() const {
+    if (fsync(descriptorOf(handle_)) != 0 && errno != EINVAL) {
+        fail("write");
+    }
+}
+
+void File::fail(const char* action) const {
+    const int error = errno;
+    throw std::system_error(error, std::generic_category(), std::string("cannot ") + action + " " + name());
+}
+
+} // namespace Mila::Dnn::Compute::Detail::System

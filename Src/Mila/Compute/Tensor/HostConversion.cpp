@@ -1,0 +1,178 @@
+// Conversion between the floating-point types on the host, with the bits that PyTorch gives there.
+//
+// Each element passes through float, which holds all the others exactly. The rules have no branches, so that the
+// compiler makes vector code of them.
+#include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Tensor/SmallFloat.hpp>
+#include <Mila/Compute/Tensor/Transfers.hpp>
+
+#ifdef MILA_COMPUTE_WIDE_VECTORS
+#include <immintrin.h>
+#endif
+
+#include <cfenv>
+#include <cstring>
+
+namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+using Word32 = std::uint32_t;
+
+constexpr Word32 floatSign = 0x80000000;
+constexpr Word32 floatInfinity = 0x7F800000;
+constexpr Word32 floatQuiet = 0x00400000;
+
+Word32 choose(bool first, Word32 one, Word32 other) noexcept {
+    const Word32 mask = 0U - Word32{first};
+    return (one & mask) | (other & ~mask);
+}
+
+/// Magnitudes are below 2^31, and vectors compare signed numbers.
+bool below(Word32 one, Word32 other) noexcept {
+    return static_cast<std::int32_t>(one) < static_cast<std::int32_t>(other);
+}
+
+Word32 sumOfFloats(Word32 one, Word32 other) noexcept {
+    return std::bit_cast<Word32>(std::bit_cast<float>(one) + std::bit_cast<float>(other));
+}
+
+template <SmallFloat Format> Word32 widen(Word32 code) noexcept {
+    const Word32 magnitude = code & (Format.sign() - 1);
+    const Word32 shifted = magnitude << Format.droppedBits();
+    const Word32 subnormal = sumOfFloats(Format.subnormalScale() + magnitude, Format.subnormalScale() | floatSign);
+    const Word32 special = shifted | floatInfinity | choose(below(Format.overflow, magnitude), floatQuiet, 0);
+    const Word32 finite = choose(below(magnitude, 1U << Format.mantissaBits), subnormal, shifted + Format.rebias());
+    return (code & Format.sign()) << Format.signShift() | choose(below(Format.largest, magnitude), special, finite);
+}
+
+template <SmallFloat Format> Word32 narrow(Word32 bits) noexcept {
+    constexpr int dropped = Format.droppedBits();
+    const Word32 magnitude = bits & ~floatSign;
+    const Word32 normal = (magnitude - Format.rebias() + Format.underHalf() + (magnitude >> dropped & 1)) >> dropped;
+    const Word32 subnormal = sumOfFloats(magnitude, Format.subnormalScale()) - Format.subnormalScale();
+    const Word32 nan =
+        Format.keepsPayload() ? Format.overflow | ((magnitude | floatQuiet) & 0x7FFFFF) >> dropped : Format.sign() - 1;
+    const Word32 finite = choose(below(magnitude, Format.leastNormal()), subnormal, std::min(normal, Format.overflow));
+    return (bits & floatSign) >> Format.signShift() | choose(below(floatInfinity, magnitude), nan, finite);
+}
+
+Word32 narrowToBFloat16(Word32 bits, Word32 nan) noexcept {
+    return choose(below(floatInfinity, bits & ~floatSign), nan, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+/// Neither side need be aligned.
+template <class From, class To, class Rule>
+void mapWords(const std::byte* __restrict from, std::byte* __restrict to, std::size_t count, Rule rule) noexcept {
+    for (std::size_t index = 0; index < count; ++index) {
+        From word = 0;
+        std::memcpy(&word, from + index * sizeof(From), sizeof word);
+        const auto result = static_cast<To>(rule(word));
+        std::memcpy(to + index * sizeof(To), &result, sizeof result);
+    }
+}
+
+/// The two ways between float and half, which some processors have instructions for.
+struct PlainHalves {
+    static void toFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        mapWords<std::uint16_t, Word32>(from, to, count, [](Word32 code) { return widen<halfFormat>(code); });
+    }
+    static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        mapWords<Word32, std::uint16_t>(from, to, count, [](Word32 bits) { return narrow<halfFormat>(bits); });
+    }
+};
+
+template <class Halves>
+void toFloats(ElementType type, const std::byte* from, std::byte* to, std::size_t count) noexcept {
+    if (type == ElementType::float16) {
+        Halves::toFloat(from, to, count);
+    } else if (type == ElementType::bfloat16) {
+        mapWords<std::uint16_t, Word32>(from, to, count, [](Word32 code) { return code << 16; });
+    } else if (type == ElementType::fp8E4M3) {
+        mapWords<std::uint8_t, Word32>(from, to, count, [](Word32 code) { return widen<e4m3Format>(code); });
+    } else {
+        mapWords<std::uint8_t, Word32>(from, to, count, [](Word32 code) { return widen<e5m2Format>(code); });
+    }
+}
+
+template <class Halves>
+void fromFloats(const Conversion& whole, const std::byte* from, std::byte* to, std::size_t count) noexcept {
+    if (whole.toType == ElementType::float16) {
+        Halves::fromFloat(from, to, count);
+    } else if (whole.toType == ElementType::bfloat16) {
+        const Word32 nan = whole.fromType == ElementType::float32 ? 0xFFFF : 0x7FC0; // PyTorch has both.
+        mapWords<Word32, std::uint16_t>(from, to, count, [nan](Word32 bits) { return narrowToBFloat16(bits, nan); });
+    } else if (whole.toType == ElementType::fp8E4M3) {
+        mapWords<Word32, std::uint8_t>(from, to, count, [](Word32 bits) { return narrow<e4m3Format>(bits); });
+    } else {
+        mapWords<Word32, std::uint8_t>(from, to, count, [](Word32 bits) { return narrow<e5m2Format>(bits); });
+    }
+}
+
+template <class Halves> void convertWith(const Conversion& conversion) noexcept {
+    const auto [from, fromType, to, toType, count] = conversion;
+    if (fromType == ElementType::float32) {
+        return fromFloats<Halves>(conversion, from, to, count);
+    }
+    if (toType == ElementType::float32) {
+        return toFloats<Halves>(fromType, from, to, count);
+    }
+    constexpr std::size_t batch = 512;
+    alignas(64) std::array<std::byte, batch * sizeof(float)> floats; // NOLINT(cppcoreguidelines-pro-type-member-init)
+    const auto bytesOf = [](ElementType type) { return type <= ElementType::bfloat16 ? 2U : 1U; };
+    for (std::size_t at = 0; at < count; at += batch) {
+        toFloats<Halves>(fromType, from + at * bytesOf(fromType), floats.data(), std::min(batch, count - at));
+        fromFloats<Halves>(conversion, floats.data(), to + at * bytesOf(toType), std::min(batch, count - at));
+    }
+}
+
+#ifdef MILA_COMPUTE_WIDE_VECTORS
+struct F16cHalves {
+    static constexpr std::size_t lanes = 8;
+
+    MILA_COMPUTE_WIDE_VECTORS static void toFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        for (; count >= lanes; count -= lanes, from += 2 * lanes, to += 4 * lanes) {
+            _mm256_storeu_ps(reinterpret_cast<float*>(to),
+                             _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+        }
+        PlainHalves::toFloat(from, to, count);
+    }
+
+    MILA_COMPUTE_WIDE_VECTORS static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        for (; count >= lanes; count -= lanes, from += 4 * lanes, to += 2 * lanes) {
+            _mm_storeu_si128(
+                reinterpret_cast<__m128i*>(to),
+                _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(from)), _MM_FROUND_TO_NEAREST_INT));
+        }
+        PlainHalves::fromFloat(from, to, count);
+    }
+};
+
+MILA_COMPUTE_WIDE_VECTORS void convertWithWideVectors(const Conversion& conversion) noexcept {
+    convertWith<F16cHalves>(conversion);
+}
+#endif
+
+} // namespace
+
+void convertHere(const Conversion& conversion) noexcept {
+    assert(isConvertible(conversion.fromType) && isConvertible(conversion.toType) &&
+           conversion.fromType != conversion.toType);
+    // Sums of floats round the subnormal results.
+    const int rounding = std::fegetround();
+    const auto setRounding = [rounding](int mode) {
+        if (rounding != FE_TONEAREST) {
+            std::fesetround(mode);
+        }
+    };
+    setRounding(FE_TONEAREST);
+    const ScopeExit atEnd([&] { setRounding(rounding); });
+#ifdef MILA_COMPUTE_WIDE_VECTORS
+    if (hasWideVectors()) {
+        return convertWithWideVectors(conversion);
+    }
+#endif
+    convertWith<PlainHalves>(conversion);
+}
+
+} // namespace Mila::Dnn::Compute::Detail

@@ -1,0 +1,42 @@
+"""What the disk and the system's cache do with a checkpoint's files."""
+
+import mmap
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+THREADS, CHUNK = 16, 4 << 20
+
+
+def evict(folder: Path) -> None:
+    os.sync()
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_rate(folder: Path, flags: int = 0) -> float:
+    """Read all the files on several threads, and return the GB/s."""
+
+    def read(path: Path, thread: int) -> int:
+        descriptor, buffer = os.open(path, os.O_RDONLY | flags), mmap.mmap(-1, CHUNK)
+        done = sum(
+            os.preadv(descriptor, [buffer], at) for at in range(thread * CHUNK, path.stat().st_size, THREADS * CHUNK)
+        )
+        os.close(descriptor)
+        return done
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(THREADS) as threads:
+        total = sum(sum(threads.map(read, [path] * THREADS, range(THREADS))) for path in folder.iterdir())
+    return total / 1e9 / (time.perf_counter() - start)
+
+
+def cold_rate(folder: Path) -> float:
+    """The better of reading through the cache and past it."""
+    rates = []
+    for flags in (0, os.O_DIRECT):
+        evict(folder)
+        rates.append(read_rate(folder, flags))
+    return max(rates)

@@ -1,0 +1,154 @@
+"""Times one way of loading or saving a checkpoint from Python, or PyTorch's converting copies."""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from disk import evict
+from processes import await_turn
+from pytorch_jobs import DEVICE, GIB, Job, seconds_of
+
+import mila_compute
+
+Tensors = dict[str, torch.Tensor]
+LOADING, SAVING = "loading a checkpoint, GB/s", "saving a checkpoint, GB/s"
+TYPES = {"fp8E4M3": "float8_e4m3fn", "fp8E5M2": "float8_e5m2"}
+CONVERSIONS = (
+    "float32 to float16",
+    "float32 to bfloat16",
+    "float16 to float32",
+    "bfloat16 to float16",
+    "bfloat16 to fp8E4M3",
+    "fp8E5M2 to bfloat16",
+)
+
+
+def weights(gibibytes: int, count: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Random bits, in tensors from a half to one and a half times the mean size."""
+    sizes = random.Random(count)
+    torch.manual_seed(count)
+    for index in range(count):
+        rows = int(gibibytes * GIB / count * sizes.uniform(0.5, 1.5)) // 2048
+        bits = torch.randint(-(1 << 15), 1 << 15, (rows, 1024), dtype=torch.int16, device=DEVICE)
+        yield f"layers.{index}.weight", bits.view(torch.bfloat16)
+
+
+def shards(folder: Path) -> list[str]:
+    return sorted(map(str, folder.glob("*.safetensors")))
+
+
+def with_safetensors(backend: str) -> Callable[[Path], Tensors]:
+    from safetensors.torch import load_file
+
+    options = {"backend": backend} if backend else {}
+    return lambda folder: {
+        name: t for shard in shards(folder) for name, t in load_file(shard, DEVICE, **options).items()
+    }
+
+
+def with_fastsafetensors() -> Callable[[Path], Tensors]:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    def load(folder: Path) -> Tensors:
+        loader = SafeTensorsFileLoader(None, "cuda:0", nogds=True, max_threads=16)
+        loader.add_filenames({0: shards(folder)})
+        owners.append(buffer := loader.copy_files_to_device())
+        return {name: buffer.get_tensor(name) for name in loader.get_keys()}
+
+    owners: list[object] = []
+    return load
+
+
+def with_instanttensor() -> Callable[[Path], Tensors]:
+    from instanttensor import safe_open
+
+    def load(folder: Path) -> Tensors:
+        with safe_open(shards(folder), framework="pt", device=0) as opened:
+            return dict(opened.tensors())
+
+    return load
+
+
+def with_our_allocator() -> Callable[[Path], Tensors]:
+    mila_compute.use_in_pytorch()
+    return mila_compute.load_checkpoint
+
+
+LOADERS: dict[str, Callable[[], Callable[[Path], Tensors]]] = {
+    "Mila Python": lambda: mila_compute.load_checkpoint,
+    "Mila Python, our allocator": with_our_allocator,
+    "safetensors": lambda: with_safetensors(""),
+    "safetensors pread": lambda: with_safetensors("pread"),
+    "fastsafetensors": with_fastsafetensors,
+    "InstantTensor": with_instanttensor,
+}
+
+
+def time_loading(job: Job, folder: Path, model: tuple[int, int]) -> None:
+    load, loaded = LOADERS[job.allocator](), Tensors()
+    torch.ones(1, device=DEVICE).item()
+    await_turn()
+    if job.name.endswith("cold"):
+        evict(folder)
+    seconds = seconds_of(lambda: loaded.update(load(folder)))
+    assert all(
+        torch.equal(loaded[name].view(torch.int16), tensor.view(torch.int16)) for name, tensor in weights(*model)
+    )
+    job.report(LOADING, sum(tensor.nbytes for tensor in loaded.values()) / 1e9 / seconds)
+
+
+def time_saving(job: Job, folder: Path, model: tuple[int, int]) -> None:
+    """safetensors does not wait for the disk, so it is timed both without that and with it."""
+    from safetensors.torch import save_file
+
+    tensors = dict(weights(*model))
+    gigabytes = sum(tensor.nbytes for tensor in tensors.values()) / 1e9
+    if job.allocator != "safetensors":
+        seconds = seconds_of(lambda: mila_compute.save_checkpoint(tensors, folder, shard_bytes=4 * GIB))
+        return job.report(SAVING, gigabytes / seconds)
+
+    def save() -> None:
+        folder.mkdir()
+        for shard in range(count := max(model[0] // 4, 1)):
+            save_file(dict(itertools.islice(tensors.items(), shard, None, count)), folder / f"{shard}.safetensors")
+
+    seconds = seconds_of(save)
+    job.report(SAVING, gigabytes / seconds)
+    return Job(job.name, "safetensors, to the disk").report(SAVING, gigabytes / (seconds + seconds_of(os.sync)))
+
+
+def time_conversions() -> None:
+    for device, count, pair in itertools.product(("cpu", DEVICE), (4 << 10, 1 << 20, 256 << 20), CONVERSIONS):
+        source, target = (getattr(torch, TYPES.get(name, name)) for name in pair.split(" to "))
+        before = torch.full((count,), 0.3, device=device).to(source)
+        after = torch.empty_like(before, dtype=target)
+        calls = min(max(((256 if device == "cpu" else 4096) << 20) // count, 1), 2000)
+        times = [seconds_of(lambda: [after.copy_(before) for _ in range(calls)]) for _ in range(6)]  # noqa: B023
+        table = f"converting on the {'host' if device == 'cpu' else 'device'}, us"
+        print(json.dumps([table, f"{count} {pair}", "PyTorch", 1e6 * statistics.median(times[1:]) / calls]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("load", "save", "conversions"))
+    parser.add_argument("--way", help=f"one of {list(LOADERS)}")
+    parser.add_argument("--row", help="the name under which to report; one that ends in 'cold' empties the cache first")
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--model", nargs=2, type=int, help="its GiB and its tensors")
+    arguments = parser.parse_args()
+    if arguments.action == "conversions":
+        time_conversions()
+    else:
+        action = time_loading if arguments.action == "load" else time_saving
+        action(Job(arguments.row, arguments.way), arguments.folder, arguments.model)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

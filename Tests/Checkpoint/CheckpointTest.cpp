@@ -1,0 +1,140 @@
+#include <Checkpoint/CheckpointSuite.hpp>
+#include <Support/UserResources.hpp>
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <csignal>
+
+namespace {
+
+using testing::ElementsAre;
+namespace fs = std::filesystem;
+
+TEST(Checkpoint, GoesThroughCpuMemory) { expectCheckpointsIn(MemoryKind::cpu, {}); }
+
+TEST(Checkpoint, GoesThroughAUsersDevice) {
+    ForeignResource foreign;
+    expectCheckpointsIn(&foreign, {});
+}
+
+TEST(Checkpoint, LoadsSomeTensorsOrOneOrIntoViews) {
+    const TemporaryFolder folder;
+    const TensorMap model = randomModel(2);
+    saveCheckpoint(folder.path / "own.safetensors", model, {.metadata = {{"step", "7"}}});
+    const Checkpoint checkpoint(folder.path);
+    EXPECT_EQ(checkpoint.metadata(), (Metadata{{"step", "7"}}));
+    const auto matrices = [](const StoredTensor& tensor) { return tensor.shape.size() == 2; };
+    EXPECT_EQ(checkpoint.load(MemoryKind::cpu, {.select = matrices}).size(), 4U);
+    EXPECT_EQ(bytesOf(checkpoint.load("e.step", MemoryKind::cpu)), bytesOf(model.at("e.step")));
+    const auto columns = [](const StoredTensor& /*tensor*/) { return Slice{1, 2, 6}; };
+    EXPECT_EQ(bytesOf(checkpoint.load("f.packed", MemoryKind::cpu, {.slice = columns})),
+              bytesOf(model.at("f.packed").slice(1, 2, 6)));
+    TensorMap other = randomModel(3);
+    checkpoint.loadInto(other);
+    expectSame(other, model);
+}
+
+TEST(Checkpoint, ChecksEveryRequestBeforeItWritesAnything) {
+    const TemporaryFolder folder;
+    saveCheckpoint(folder.path, randomModel(2));
+    const Checkpoint checkpoint(folder.path);
+    TensorBuffer<std::uint8_t, CpuMemoryResource> good(7);
+    TensorBuffer<int, CpuMemoryResource, 2> wrong({1001, 333});
+    fill(good, 200);
+    EXPECT_THAT(([&] { checkpoint.loadInto({{"a.bytes", good}, {"b.weight", wrong}}); }),
+                ThrowsMessage<std::invalid_argument>(AllOf(HasSubstr("b.weight"), HasSubstr("types differ"))));
+    EXPECT_THAT(([&] { checkpoint.loadInto({{"a.bytes", good}, {"z", wrong}}); }),
+                ThrowsMessage<std::out_of_range>(HasSubstr("has no tensor \"z\"")));
+    EXPECT_THAT(good, testing::Each(200));
+    for (const Slice slice : {Slice{1, 1, 2}, Slice{1, 0, 3}, Slice{2, 0, 1}, Slice{0, 4, 3}}) {
+        const auto part = [slice](const StoredTensor& /*tensor*/) { return slice; };
+        EXPECT_THAT(([&] { return checkpoint.load("f.packed", MemoryKind::cpu, {.slice = part}); }),
+                    ThrowsMessage<std::out_of_range>(HasSubstr("f.packed")));
+    }
+}
+
+TEST(Checkpoint, AColdFileGivesTheSameBytes) {
+    const TemporaryFolder folder;
+    const TensorMap model = randomModel(4, 9001);
+    saveCheckpoint(folder.path, model);
+    const int file = open((folder.path / "model.safetensors").c_str(), O_RDONLY);
+    EXPECT_EQ(posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED), 0);
+    close(file);
+    expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), model);
+}
+
+TEST(Saving, TakesStridedAndTiedTensorsAndRefusesWhatTheFormatLacks) {
+    const TemporaryFolder folder;
+    const TensorMap model = randomModel(5);
+    const AnyView weight = model.at("b.weight");
+    saveCheckpoint(folder.path, {{"tied", weight}, {"turned", weight.transposed()}, {"weight", weight}});
+    const TensorMap loaded = Checkpoint(folder.path).load(MemoryKind::cpu);
+    EXPECT_TRUE(bytesOf(loaded.at("tied")) == bytesOf(weight) && bytesOf(loaded.at("weight")) == bytesOf(weight));
+    EXPECT_TRUE(bytesOf(loaded.at("turned")) == bytesOf(weight.transposed()));
+    const AnyTensor nibbles(ElementType::int4, 2, MemoryKind::cpu);
+    for (const ViewMap& bad : {ViewMap{{"x", nibbles}}, ViewMap{{"__metadata__", weight}}, ViewMap{{"\xFF", weight}}}) {
+        EXPECT_THROW(saveCheckpoint(folder.path, bad), std::invalid_argument);
+    }
+    EXPECT_THAT(folder.names(), ElementsAre("model.safetensors"));
+}
+
+TEST(Saving, ReplacesOneFormWithAnotherAndLeavesOtherFiles) {
+    const TemporaryFolder folder;
+    std::ofstream(folder.path / "config.json") << "{}";
+    saveCheckpoint(folder.path, randomModel(0), {.shardBytes = mebi});
+    const Checkpoint first(folder.path);
+    for (unsigned seed = 1; const std::size_t shardBytes : {mebi, unknownSize, 2 * mebi}) {
+        const TensorMap model = randomModel(++seed);
+        saveCheckpoint(folder.path, model, {.shardBytes = shardBytes});
+        const Checkpoint saved(folder.path / "model.safetensors");
+        expectSame(saved.load(MemoryKind::cpu), model);
+        EXPECT_EQ(folder.names().size(), shardBytes == unknownSize ? 2 : saved.files().size() + 2);
+    }
+    EXPECT_THAT(folder.names(), ElementsAre("config.json", "model-00001-of-00002.safetensors",
+                                            "model-00002-of-00002.safetensors", "model.safetensors.index.json"));
+    expectSame(first.load(MemoryKind::cpu), randomModel(0));
+}
+
+TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
+    GTEST_FLAG_SET(death_test_style, "fast"); // The child must have this folder.
+    for (const std::size_t shardBytes : {mebi, unknownSize}) {
+        const TemporaryFolder folder;
+        const TensorMap old = randomModel(6);
+        saveCheckpoint(folder.path, old, {.shardBytes = shardBytes});
+        const auto names = folder.names();
+        const auto saveNew = [&](const Progress& progress) {
+            saveCheckpoint(folder.path, randomModel(7), {.shardBytes = shardBytes, .progress = progress});
+        };
+        EXPECT_THROW(saveNew([](std::size_t, std::size_t) { throw std::range_error("called off"); }), std::range_error);
+        const auto onFullDisk = [&] {
+            const rlimit little{mebi / 2, mebi / 2};
+            std::signal(SIGXFSZ, SIG_IGN);
+            setrlimit(RLIMIT_FSIZE, &little);
+            try {
+                saveNew({});
+            } catch (const std::system_error& error) {
+                std::_Exit(error.code() == std::errc::file_too_large ? 0 : 1);
+            }
+        };
+        EXPECT_EXIT(onFullDisk(), testing::ExitedWithCode(0), "");
+        EXPECT_EQ(folder.names(), names);
+        EXPECT_EXIT(saveNew([](std::size_t, std::size_t) { std::raise(SIGKILL); }), testing::KilledBySignal(SIGKILL),
+                    "");
+        expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), old);
+        EXPECT_GT(folder.names().size(), names.size());
+        saveNew({});
+        EXPECT_EQ(folder.names().size(), names.size());
+    }
+}
+
+TEST(Saving, KeepsAPrivateCheckpointPrivate) {
+    const TemporaryFolder folder;
+    const fs::path file = folder.path / "model.safetensors";
+    saveCheckpoint(file, randomModel(8));
+    fs::permissions(file, fs::perms::owner_read | fs::perms::owner_write);
+    saveCheckpoint(file, randomModel(9));
+    EXPECT_EQ(fs::status(file).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+} // namespace
