@@ -2,6 +2,9 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - cmake=4.4
   - ninja
+  - make
+  - meson
+  - pkg-config
   - gxx_linux-64=16
   - fmt=12.2
   - nlohmann_json=3

@@ -47,7 +47,7 @@ mila_compute_compile_quickly(tests-host)
 mila_compute_add_tests(tests-host host)
 
 set(core ${PROJECT_SOURCE_DIR}/Src/Mila/Compute)
-file(GLOB cpuSources CONFIGURE_DEPENDS ${core}/Platform/*.cpp ${core}/Pool/*.cpp ${core}/Pool/*/*.cpp ${core}/Resources/C[hp]*.cpp ${core}/Resources/Host*.cpp)
+file(GLOB cpuSources CONFIGURE_DEPENDS ${core}/Platform/*.cpp ${core}/Pool/*.cpp ${core}/Pool/*/*.cpp ${core}/Resources/C[hp]*.cpp ${core}/Resources/[HI]*.cpp)
 add_library(plugin-other-abi MODULE Faults/OtherAbiPlugin.cpp ${cpuSources})
 set_target_properties(plugin-other-abi PROPERTIES PREFIX "" UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(plugin-other-abi PRIVATE -O0)
@@ -71,6 +71,8 @@ if(MilaCompute_HAS_CUDA)
     target_link_libraries(${target} PRIVATE MilaComputeTool GTest::gmock ${dlpack})
   endforeach()
 
+  target_link_libraries(CudaTests PRIVATE MilaComputeCObjects)
+
   # For a ThreadSanitizer build, which needs only this.
   add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp
                  Resources/RegionTest.cpp)
@@ -82,7 +84,7 @@ if(MilaCompute_HAS_CUDA)
     set_target_properties(plugin-${kind} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
 
     add_executable(tests-${kind})
-    target_link_libraries(tests-${kind} PRIVATE CudaTests CaptureTests ${ARGN})
+    target_link_libraries(tests-${kind} PRIVATE CudaTests CaptureTests MilaComputeCObjects ${ARGN})
     add_dependencies(tests-${kind} plugin-${kind})
     mila_compute_add_tests(tests-${kind} ${kind})
 
@@ -121,10 +123,17 @@ if(MilaCompute_HAS_MODULES)
     set_target_properties(import-${module} PROPERTIES CXX_SCAN_FOR_MODULES ON)
     add_test(NAME import.${module} COMMAND import-${module})
   endforeach()
+  if(MilaCompute_HAS_CUDA)
+    add_executable(import-OwnModule Modules/Own/Main.cpp)
+    target_sources(import-OwnModule PRIVATE FILE_SET CXX_MODULES FILES Modules/Own/Layer.ixx)
+    target_link_libraries(import-OwnModule PRIVATE MilaComputeModules SimulatedCuda)
+    set_target_properties(import-OwnModule PROPERTIES CXX_SCAN_FOR_MODULES ON)
+    add_test(NAME import.OwnModule COMMAND import-OwnModule)
+  endif()
 endif()
 
 function(mila_compute_expect_error case message)
-  set(command ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/Src -D${case}
+  set(command ${CMAKE_CXX_COMPILER} -std=c++20 ${ARGN} -fsyntax-only -I${PROJECT_SOURCE_DIR}/Src -D${case}
               ${CMAKE_CURRENT_SOURCE_DIR}/Traits/Rejected.cpp)
   add_test(NAME rejected.${case} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" "-DMESSAGE=${message}"
            -P ${CMAKE_CURRENT_SOURCE_DIR}/Traits/ExpectOneError.cmake)
@@ -138,9 +147,10 @@ mila_compute_expect_error(HOST_ELEMENT "The host cannot access")
 mila_compute_expect_error(HOST_CONTAINER "The host cannot access")
 mila_compute_expect_error(FORGOTTEN_RANK "not the tensor's rank")
 mila_compute_expect_error(NO_CONVERSION "converts only between")
+mila_compute_expect_error(OLD_STANDARD "needs C..20 or later" -std=c++17)
 mila_compute_expect_error(CONST_TARGET "The destination is const")
 
-add_test(NAME command COMMAND ${CMAKE_COMMAND} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
+add_test(NAME command COMMAND ${CMAKE_COMMAND} -DEMULATOR=${CMAKE_CROSSCOMPILING_EMULATOR} -DTOOL=$<TARGET_FILE:mila-compute> -DDATA=${CMAKE_CURRENT_SOURCE_DIR}/Data
          -P ${CMAKE_CURRENT_SOURCE_DIR}/Tool/CommandTest.cmake)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
@@ -152,7 +162,7 @@ endif()
 include(Examples.cmake)
 
 find_program(PYTEST pytest)
-if(PYTEST)
+if(PYTEST AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME python COMMAND ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_snapshot.py
            ${CMAKE_CURRENT_SOURCE_DIR}/Python/test_switching_on.py)
   set_tests_properties(python PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/Src/Python;MILA_PROGRAMS=${PROJECT_BINARY_DIR}/bin")

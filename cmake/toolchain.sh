@@ -13,8 +13,33 @@ make_environment() {
     fi
 }
 
+apt_install() {
+    local sudo=sudo
+    ((EUID != 0)) || sudo=
+    $sudo apt-get update -qq
+    $sudo apt-get install -qq --no-install-recommends "$@"
+}
+
+for_aarch64() {
+    make_environment "$1" "$root/cmake/environment-aarch64.yml" "$prefix"
+    { command -v qemu-aarch64 >/dev/null && [[ -d /usr/src/googletest ]]; } || apt_install qemu-user googletest
+    PATH=$prefix/bin:$PATH install_wheels "$root/cmake/cuda-aarch64.txt" "$prefix/wheels" --platform manylinux2014_aarch64
+    export CXX=$prefix/bin/aarch64-conda-linux-gnu-g++ CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/wheels/nvidia/cu13
+    export QEMU_LD_PREFIX=$prefix/aarch64-conda-linux-gnu/sysroot
+    # A toolkit has these two, and CMake looks for them.
+    echo "CUDA Version 13.0.0" >"$CUDAToolkit_ROOT/version.txt"
+    ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
+    options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 "-DCMAKE_CROSSCOMPILING_EMULATOR=$root/cmake/emulate-aarch64"
+        "-DCUDAToolkit_ROOT=$CUDAToolkit_ROOT" -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest
+        "-DCMAKE_BUILD_RPATH=$(dirname "$(realpath "$($CXX -print-file-name=libstdc++.so)")")")
+}
+
 from_conda() {
     local cuda=$prefix
+    if [[ $flavour == aarch64 ]]; then
+        for_aarch64 "$1"
+        return
+    fi
     if [[ $flavour == cuda13 ]]; then
         cuda=$toolchains/nvcc
         make_environment "$1" "$root/environment.yml" "$prefix"
@@ -31,13 +56,10 @@ from_conda() {
 # Debian and Ubuntu. The CUDA toolkit is the machine's own, if it has one.
 from_distribution() {
     if [[ ! -f $prefix/ready ]]; then
-        local sudo=sudo
-        ((EUID != 0)) || sudo=
         if ! command -v apt-get >/dev/null; then
             echo "dev: install micromamba, mamba or conda; without one, only apt is supported" && exit 2
         fi
-        $sudo apt-get update -qq
-        $sudo apt-get install -qq --no-install-recommends g++ clang-19 clang-tools-19 python3-venv \
+        apt_install g++ clang-19 clang-tools-19 python3-venv \
             libfmt-dev nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev
         /usr/bin/python3 -m venv "$prefix"
         "$prefix/bin/pip" install --quiet 'cmake>=4.4' ninja pytest
@@ -58,11 +80,11 @@ use_toolchain() {
     export PATH=$prefix/bin:$PATH
 }
 
-# usage: install_wheels LIST FOLDER
+# usage: install_wheels LIST FOLDER [PIP'S OPTIONS]
 install_wheels() {
     if ! cmp -s "$1" "$2/made-from.txt"; then
         rm -rf "$2"
-        python -m pip install --quiet --no-deps --no-compile --target "$2" --requirement "$1" >&2
+        python -m pip install --quiet --no-deps --no-compile --target "$2" --requirement "$1" "${@:3}" >&2
         cp "$1" "$2/made-from.txt"
     fi
 }

@@ -89,7 +89,8 @@ TEST_F(SharingFaults, ARegionIsReadAndWrittenInPlace) {
     for (std::size_t index = 0; index < 200; ++index) {
         blocks.emplace_back(index < 80 ? 2 * mebi : 8 * index, region, stream);
     }
-    std::erase_if(blocks, [index = 0](const Bytes& /*block*/) mutable { return ++index % 10 < 2; });
+    int seen = 0;
+    std::erase_if(blocks, [&seen](const Bytes& /*block*/) { return ++seen % 10 < 2; });
     EXPECT_GT(region.pool().piecesOf(blocks.emplace_back(16 * mebi, region, stream).data()).size(), 1U);
     std::ranges::for_each(blocks, [&](Bytes& block) { Gpu::write(block.data(), block.size(), 1, stream.get()); });
     const Export shared(region, Access::readWrite);

@@ -5,7 +5,7 @@
 
 namespace {
 
-using Detail::System::pageBytes;
+const std::size_t pageBytes = Detail::System::pageBytes();
 
 bool isMapped(std::byte* address) { return msync(address, pageBytes, MS_ASYNC) == 0; }
 

@@ -17,10 +17,10 @@ public:
         const std::string name = "mila-test-" + std::to_string(std::random_device()());
         const auto listener = Socket::listen(name);
         const ScopedVariable variable("MILA_TEST_SOCKET", name.c_str());
-        std::array<std::string, 4> words{std::filesystem::read_symlink("/proc/self/exe"), "--gtest_filter=" + test,
+        std::array<std::string, 4> words{testing::internal::GetArgvs().front(), "--gtest_filter=" + test,
                                          "--gtest_also_run_disabled_tests", "--gtest_brief=1"};
         const std::array<char*, 5> arguments{words[0].data(), words[1].data(), words[2].data(), words[3].data()};
-        if (posix_spawn(&process_, arguments[0], nullptr, nullptr, arguments.data(), environ) != 0) {
+        if (posix_spawnp(&process_, arguments[0], nullptr, nullptr, arguments.data(), environ) != 0) {
             throw std::runtime_error("cannot start another process");
         }
         socket_ = listener->accept();

@@ -2,7 +2,7 @@
 cmake_policy(VERSION 3.25)
 
 function(expect status pattern)
-  execute_process(COMMAND ${TOOL} ${ARGN} RESULT_VARIABLE result OUTPUT_VARIABLE output ERROR_VARIABLE errors)
+  execute_process(COMMAND ${EMULATOR} ${TOOL} ${ARGN} RESULT_VARIABLE result OUTPUT_VARIABLE output ERROR_VARIABLE errors)
   if(NOT result EQUAL status OR NOT "${output}${errors}" MATCHES "${pattern}")
     message(SEND_ERROR "${ARGN}: expected ${status} and \"${pattern}\", and got ${result}:\n${output}${errors}")
   endif()

@@ -21,6 +21,7 @@ endif()
 
 if(KERNELS)
   enable_language(CUDA)
+  set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CUDAToolkit_LIBRARY_DIR}) # nvcc may have an older host compiler.
   add_library(part Part.cu)
   target_compile_features(part PRIVATE cuda_std_20)
 else()

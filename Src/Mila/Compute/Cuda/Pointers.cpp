@@ -36,13 +36,14 @@ std::optional<CudaMemory> CudaMemory::within(std::span<const std::byte> memory) 
     const Address begin = toAddress(memory.data());
     const Address end = begin + memory.size();
 
+    const std::size_t page = System::pageBytes();
     Address askedPage = 0;
-    for (const Address address : {begin, roundUp(begin, System::pageBytes), end - System::pageBytes, end - 1}) {
-        if (address >= begin && address < end && address / System::pageBytes > askedPage) {
+    for (const Address address : {begin, roundUp(begin, page), end - page, end - 1}) {
+        if (address >= begin && address < end && address / page > askedPage) {
             if (const auto known = askAt(address, begin, end)) {
                 return known;
             }
-            askedPage = address / System::pageBytes;
+            askedPage = address / page;
         }
     }
     return std::nullopt;

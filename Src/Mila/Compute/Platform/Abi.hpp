@@ -6,6 +6,11 @@
 
 #include <cstddef>
 
+// A missing file ends the compilation at once, where `#error` alone would be followed by hundreds more.
+#if (defined(_MSVC_LANG) ? _MSVC_LANG : __cplusplus) < 202002L
+#include "MilaCompute needs C++20 or later; older code can use mila_compute.h"
+#endif
+
 #if !defined(__GLIBCXX__)
 #define MILA_COMPUTE_ABI OtherStandardLibrary
 #elif defined(_GLIBCXX_DEBUG) && _GLIBCXX_USE_CXX11_ABI

@@ -14,6 +14,13 @@ namespace Mila::Dnn::Compute::Detail {
 ///
 /// A thread that locks it many times in a row is granted a bias, and then enters by raising its own
 /// flag. Any other thread withdraws the bias, fences all threads, and waits for that flag to fall.
+///
+/// Why that holds on a weakly ordered processor. The owner raises its flag and then reads the bias; the other thread
+/// clears the bias and then reads the flag. Each needs a full fence in between. The owner's is the one that
+/// `fenceAllThreads` has it pass, somewhere in its program order, which the signal fence keeps the compiler from
+/// changing. If it falls after the raising, the other thread sees the flag; if before, the owner sees the bias gone.
+/// The flag's release and acquire then hand the guarded data over. It comes back by the mutex, under which alone a bias
+/// is granted, and only by the thread that gets it.
 class MILA_LOCKING(capability("mutex")) BiasedLock {
     struct Bias {
         const void* thread = nullptr;

@@ -20,8 +20,8 @@ int openFile(const std::filesystem::path& path, int flags) { return open(path.c_
 int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle); }
 
 /// A direct read needs its memory, its offset and its size to be whole sectors.
-struct alignas(pageBytes) Sectors {
-    std::array<std::byte, (1 << 20) + pageBytes> bytes;
+struct alignas(leastPageBytes) Sectors {
+    std::array<std::byte, (1 << 20) + leastPageBytes> bytes;
 };
 
 } // namespace
@@ -110,7 +110,7 @@ std::optional<File> File::directIfCold() const {
     }
     File file(path_, direct);
     file.direct_ = true;
-    alignas(pageBytes) std::array<std::byte, pageBytes> first{}; // A disk with larger sectors refuses it.
+    alignas(leastPageBytes) std::array<std::byte, leastPageBytes> first{}; // A disk with larger sectors refuses it.
     return pread(direct, first.data(), first.size(), 0) > 0 ? std::optional(std::move(file)) : std::nullopt;
 }
 
@@ -136,9 +136,10 @@ void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
     }
     thread_local const auto sectors = std::make_unique<Sectors>();
     for (std::size_t done = 0; done < bytes;) {
-        const std::size_t lead = (offset + done) % pageBytes;
+        const std::size_t lead = (offset + done) % leastPageBytes;
         const std::size_t end = std::min(lead + bytes - done, sectors->bytes.size());
-        readSome(sectors->bytes.data(), end, (end + pageBytes - 1) / pageBytes * pageBytes, offset + done - lead);
+        readSome(sectors->bytes.data(), end, (end + leastPageBytes - 1) / leastPageBytes * leastPageBytes,
+                 offset + done - lead);
         std::memcpy(out + done, sectors->bytes.data() + lead, end - lead);
         done += end - lead;
     }
@@ -154,8 +155,9 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         done += count > 0 ? static_cast<std::size_t>(count) : 0;
     }
     // The disk starts on the whole pages now, and not only at `flush`.
-    const std::uint64_t first = (offset + pageBytes - 1) / pageBytes * pageBytes;
-    if (const std::uint64_t end = (offset + bytes) / pageBytes * pageBytes; first + 16 * pageBytes <= end) {
+    const std::uint64_t first = (offset + leastPageBytes - 1) / leastPageBytes * leastPageBytes;
+    if (const std::uint64_t end = (offset + bytes) / leastPageBytes * leastPageBytes;
+        first + 16 * leastPageBytes <= end) {
         sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
                         SYNC_FILE_RANGE_WRITE);
     }

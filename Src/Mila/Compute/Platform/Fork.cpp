@@ -46,11 +46,11 @@ void ForkGuard::enlist() {
     }
 }
 
-void ForkGuard::forEachOwner(const std::type_info& kind, const std::function<void(void*)>& visit) {
+void ForkGuard::forEachOwner(std::string_view kind, const std::function<void(void*)>& visit) {
     List& list = processWide<List>();
     const std::scoped_lock lock(list.mutex);
     for (const ForkGuard* guard = list.newest; guard != nullptr; guard = guard->older_) {
-        if (*guard->kind_ == kind) {
+        if (guard->kind_ == kind) {
             visit(guard->owner_);
         }
     }

@@ -3,7 +3,7 @@
 #include <Mila/Compute/Platform/Abi.hpp>
 
 #include <functional>
-#include <typeinfo>
+#include <string_view>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -15,8 +15,8 @@ class ForkGuard {
 public:
     /// The owner has `beforeFork()` and `afterFork(bool inChild)`, which do not throw or allocate.
     template <class Owner>
-    explicit ForkGuard(Owner& owner)
-        : kind_(&typeid(Owner)), owner_(&owner), before_([](void* self) { static_cast<Owner*>(self)->beforeFork(); }),
+    explicit ForkGuard(Owner& owner, std::string_view kind = {})
+        : kind_(kind), owner_(&owner), before_([](void* self) { static_cast<Owner*>(self)->beforeFork(); }),
           after_([](void* self, bool inChild) { static_cast<Owner*>(self)->afterFork(inChild); }) {
         enlist();
     }
@@ -25,15 +25,15 @@ public:
     ForkGuard& operator=(const ForkGuard&) = delete;
     ~ForkGuard();
 
-    /// Calls `visit` on each owner of that type. Meanwhile none comes or goes, and nobody forks.
-    static void forEachOwner(const std::type_info& kind, const std::function<void(void*)>& visit);
+    /// Calls `visit` on each owner of that kind. Meanwhile none comes or goes, and nobody forks.
+    static void forEachOwner(std::string_view kind, const std::function<void(void*)>& visit);
 
 private:
     struct List;
 
     void enlist();
 
-    const std::type_info* kind_;
+    std::string_view kind_;
     void* owner_;
     void (*before_)(void*);
     void (*after_)(void*, bool);

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Platform/Limits.hpp>
+#include <Mila/Compute/Platform/Processor.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <linux/membarrier.h>
@@ -8,10 +9,6 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 #include <algorithm>
 #include <atomic>
@@ -37,6 +34,8 @@ std::atomic<bool> fencesWork = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDI
 constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 
 } // namespace
+
+std::size_t pageBytes() noexcept { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
 void* reserve(std::size_t bytes) {
     auto* raw = static_cast<std::byte*>(mmap(nullptr, bytes + hugePageBytes, PROT_NONE, anonymous, -1, 0));
@@ -68,7 +67,7 @@ void decommit(void* start, std::size_t bytes) noexcept {
 }
 
 void discard(void* start, std::size_t bytes) noexcept {
-    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t page = pageBytes();
     const std::size_t lead = -reinterpret_cast<std::uintptr_t>(start) % page;
     if (bytes >= lead + page) {
         madvise(static_cast<std::byte*>(start) + lead, (bytes - lead) / page * page, MADV_DONTNEED);
@@ -94,25 +93,18 @@ void populateShared(std::byte* start) noexcept {
     constexpr int populateWrite = 23;
     *static_cast<volatile std::byte*>(start) = {};
     if (madvise(start, hugePageBytes, collapse) != 0 && madvise(start, hugePageBytes, populateWrite) != 0) {
-        for (std::size_t at = 0; at < hugePageBytes; at += pageBytes) {
+        for (std::size_t at = 0; at < hugePageBytes; at += leastPageBytes) {
             *static_cast<volatile std::byte*>(start + at) = {};
         }
     }
 }
 
 void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
-    std::size_t done = 0;
-#ifdef __SSE2__
-    constexpr std::size_t line = 64;
-    done = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % line);
-    std::memcpy(to, from, done);
-    for (const std::size_t end = done + (bytes - done) / line * line; done < end; done += sizeof(__m128i)) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
-    }
-    _mm_sfence();
-#endif
-    std::memcpy(to + done, from + done, bytes - done);
+    const std::size_t lead = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % cacheLineBytes);
+    const std::size_t end = lead + (bytes - lead) / cacheLineBytes * cacheLineBytes;
+    std::memcpy(to, from, lead);
+    streamLines(to + lead, from + lead, end - lead);
+    std::memcpy(to + end, from + end, bytes - end);
 }
 
 std::size_t processors() noexcept {
@@ -128,11 +120,7 @@ std::uint64_t ticks() noexcept {
 #endif
 }
 
-void spinOnce() noexcept {
-#ifdef __SSE2__
-    _mm_pause();
-#endif
-}
+void spinOnce() noexcept { pauseProcessor(); }
 
 void leaveSignalsToOthers() noexcept {
     sigset_t signals;

@@ -11,8 +11,11 @@
 /// Everything that the library asks of the operating system.
 namespace Mila::Dnn::Compute::Detail::System {
 
-inline constexpr std::size_t pageBytes = 4096; ///< The smallest that there is.
+inline constexpr std::size_t leastPageBytes = 4096; ///< The smallest page that any system has.
 inline constexpr std::size_t hugePageBytes = std::size_t{2} << 20;
+
+/// This system's page: on Arm, 4, 16 or 64 KiB.
+std::size_t pageBytes() noexcept;
 
 /// Inaccessible address space that starts on a huge page. Throws `std::bad_alloc`.
 void* reserve(std::size_t bytes);

@@ -7,7 +7,8 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// A number that one thread at a time changes, and any may read.
+/// A number that one thread at a time changes, and any may read. It orders nothing: a reader without the owner's lock
+/// takes it as an estimate, and checks under that lock before it touches memory.
 class Counter {
 public:
     Counter() = default;

@@ -351,7 +351,7 @@ void Pool::checkAwake() const {
 }
 
 void Pool::joinRecording() {
-    ForkGuard::forEachOwner(typeid(Pool), [](void* owner) {
+    ForkGuard::forEachOwner(forkKind, [](void* owner) {
         Pool& pool = *static_cast<Pool*>(owner);
         if (pool.followRecording(); pool.context_.recorded && !pool.lost_) {
             pool.partitions_.forEachLane([&pool](Lane& lane) {

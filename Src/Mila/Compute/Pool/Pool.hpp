@@ -126,7 +126,7 @@ public:
         return bytes <= capacity_ ? Detail::Extensibles::pageEndFor(bytes, source_->shape().granularity) : bytes;
     }
 
-    /// Whether calls must take the slow path now.
+    /// Whether calls must take the slow path now. It guards no data: a call that reads it late came before the change.
     [[nodiscard]] bool diverted() const noexcept { return diverted_.load(std::memory_order_relaxed) != 0; }
 
     /// False where each block is an allocation of the source's.
@@ -270,7 +270,8 @@ private:
     std::shared_ptr<const OutOfMemoryHandler> handler_ MILA_GUARDED_BY(handlerMutex_);
     std::unique_ptr<Detail::Regions> regions_;
 
-    Detail::ForkGuard forkGuard_{*this};
+    static constexpr std::string_view forkKind = "Pool";
+    Detail::ForkGuard forkGuard_{*this, forkKind};
 };
 
 } // namespace Mila::Dnn::Compute

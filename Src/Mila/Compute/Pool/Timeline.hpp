@@ -71,6 +71,8 @@ public:
     Timeline& operator=(const Timeline&) = delete;
     virtual ~Timeline() = default;
 
+    /// A relaxed load is enough. The driver orders the queuing of work and the recording of a fence by a lock of its
+    /// own. If the fence came first, so did its `cut`, and a ticket that is taken after the queuing is a later one.
     [[nodiscard]] Ticket now() const noexcept { return next_.load(std::memory_order_relaxed); }
 
     /// Whether the ticket's work is known to have ended, without asking the device.
@@ -103,7 +105,7 @@ public:
     /// Call it after the host has waited for the ticket's work.
     void noteEnded(Ticket ticket) noexcept;
 
-    /// Whether work that is queued here from now on comes after that ticket's.
+    /// Whether work that is queued here from now on comes after that ticket's. A stale `waited_` only says no.
     [[nodiscard]] bool follows(const Timeline& other, Ticket ticket) const noexcept {
         return &other == this || other.reached(ticket) ||
                (waited_.load(std::memory_order_relaxed) && covers(other, ticket));

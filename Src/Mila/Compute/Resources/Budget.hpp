@@ -5,6 +5,7 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
+#include <Mila/Compute/Resources/Identity.hpp>
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
 #include <array>
@@ -189,8 +190,7 @@ private:
     }
 
     [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override {
-        const auto* budget = dynamic_cast<const Budget*>(&other);
-        return budget != nullptr && budget->account_ == account_;
+        return Detail::hasSameIdentity(*this, account_.get(), other);
     }
 
     ResourceRef<R> resource_;

@@ -49,7 +49,7 @@ private:
 /// Huge pages that several threads fault in, and the driver then locks: several times as fast, and in any size.
 class RegisteredPages final : public DriverPinned {
 public:
-    RegisteredPages() : DriverPinned(System::pageBytes) {}
+    RegisteredPages() : DriverPinned(System::pageBytes()) {}
 
     Address reserve(std::size_t bytes) override {
         checkAvailable(bytes);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Pool.hpp>
+#include <Mila/Compute/Resources/Identity.hpp>
 #include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
 
 #include <memory_resource>
@@ -86,8 +87,7 @@ private:
     virtual void prepareSleep() const {}
 
     [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept final {
-        const auto* pooled = dynamic_cast<const PooledResource*>(&other);
-        return pooled != nullptr && pooled->pool_ == pool_;
+        return Detail::hasSameIdentity(*this, pool_, other);
     }
 
     Pool* pool_;

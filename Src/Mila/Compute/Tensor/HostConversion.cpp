@@ -2,14 +2,10 @@
 //
 // Each element passes through float, which holds all the others exactly. The rules have no branches, so that the
 // compiler makes vector code of them.
-#include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/Processor.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Tensor/SmallFloat.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
-
-#ifdef MILA_COMPUTE_WIDE_VECTORS
-#include <immintrin.h>
-#endif
 
 #include <cfenv>
 #include <cstring>

@@ -1,0 +1,12 @@
+# The cross toolchain for Arm. CUDA's files come from cuda-aarch64.txt, and QEMU and GoogleTest's source from apt.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - cmake=4.4
+  - ninja
+  - gxx_linux-aarch64=15
+  - fmt=12.2
+  - nlohmann_json=3
+  - cli11=2
+  - dlpack=1
+  - python=3.12
+  - pip
