@@ -1,7 +1,7 @@
 /* MilaCompute for C99, and for C++ before C++20.
  *
  * It reaches the same pools as the C++ interface does in the same process, and its calls mean what those of the same
- * name mean there. All are thread-safe. One that fails changes nothing, and `mila_last_error` then names the cause.
+ * name mean there. All are thread-safe. After one has failed, `mila_last_error` names the cause.
  */
 #ifndef MILA_COMPUTE_H
 #define MILA_COMPUTE_H

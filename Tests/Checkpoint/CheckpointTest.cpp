@@ -26,9 +26,9 @@ TEST(Checkpoint, LoadsSomeTensorsOrOneOrIntoViews) {
     EXPECT_EQ(checkpoint.metadata(), (Metadata{{"step", "7"}}));
     const auto matrices = [](const StoredTensor& tensor) { return tensor.shape.size() == 2; };
     EXPECT_EQ(checkpoint.load(MemoryKind::cpu, {.select = matrices}).size(), 4U);
-    EXPECT_EQ(bytesOf(checkpoint.load("e.step", MemoryKind::cpu)), bytesOf(model.at("e.step")));
+    EXPECT_EQ(bytesOf(checkpoint.load("e.step", MemoryKind::cpu).view()), bytesOf(model.at("e.step")));
     const auto columns = [](const StoredTensor& /*tensor*/) { return Slice{1, 2, 6}; };
-    EXPECT_EQ(bytesOf(checkpoint.load("f.packed", MemoryKind::cpu, {.slice = columns})),
+    EXPECT_EQ(bytesOf(checkpoint.load("f.packed", MemoryKind::cpu, {.slice = columns}).view()),
               bytesOf(model.at("f.packed").slice(1, 2, 6)));
     TensorMap other = randomModel(3);
     checkpoint.loadInto(other);
@@ -126,6 +126,30 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
         saveNew({});
         EXPECT_EQ(folder.names().size(), names.size());
     }
+}
+
+TEST(SavingFaults, ShardsThatAKilledOneLeftInNoIndexAreRemovedAndNoOthers) {
+    const TemporaryFolder folder;
+    saveCheckpoint(folder.path, randomModel(1), {.shardBytes = 2 * mebi});
+    const auto names = folder.names();
+    for (const char* file : {"model-left.safetensors", "model-mine.safetensors"}) {
+        std::ofstream(folder.path / file) << "bytes";
+    }
+    std::ofstream(folder.path / ".mila-0.partial")
+        << R"({"weight_map": {"model.safetensors/model-left.safetensors": "model-left.safetensors",
+               "model-mine.safetensors/model-mine.safetensors": "model-mine.safetensors",
+               "model.safetensors/model-00001-of-00002.safetensors": "model-00001-of-00002.safetensors"}})";
+    const auto callOff = [](std::size_t, std::size_t) { throw std::range_error("called off"); };
+    EXPECT_THROW(saveCheckpoint(folder.path, randomModel(2), {.progress = callOff}), std::range_error);
+    EXPECT_THAT(folder.names(), ElementsAre(names[0], names[1], "model-mine.safetensors", names[2]));
+}
+
+TEST(Saving, RefusesTheTensorsOfADryRun) {
+    const TemporaryFolder folder;
+    saveCheckpoint(folder.path, randomModel(1));
+    const TensorMap dry = Checkpoint(folder.path).load(DryRunMemoryResource());
+    EXPECT_THAT([&] { saveCheckpoint(folder.path, dry); }, ThrowsMessage<std::invalid_argument>(HasSubstr("dry run")));
+    expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), randomModel(1));
 }
 
 TEST(Saving, KeepsAPrivateCheckpointPrivate) {

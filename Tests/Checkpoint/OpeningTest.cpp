@@ -42,7 +42,8 @@ TEST(Opening, ADamagedFileIsRefusedWithItsNameAndTheCause) {
              {"PK\3\4 and so on", "torch.save"},
              {std::string("\1\0\0\2\0\0\0\0{}", 10), "past the limit of 32.00 MiB"},
              {fileWith("[]", 0), "not a JSON object"},
-             {fileWith(std::string(100000, '['), 0), "not valid JSON"},
+             {fileWith(std::string(100000, '['), 0), "nested more than"},
+             {fileWith(R"({"a":)", 0), "not valid JSON"},
              {fileWith(R"({"a":3})", 0), "no `dtype`"},
              {fileWith(R"({"__metadata__":{"a":1}})", 0), "a text for each name"},
              {fileWith('{' + first + ',' + entry("b", "U8", "4", "4,8") + '}', 8), "\"a\" and \"b\" overlap"},
@@ -76,7 +77,7 @@ TEST(Opening, AnIndexStaysInItsFolderThoughLinksLeadOut) {
     index("part.safetensors");
     expectRefused(folder, "part.safetensors", "is missing");
     fs::create_symlink("../blob", folder / "part.safetensors");
-    EXPECT_EQ(bytesOf(Checkpoint(folder).load("a", MemoryKind::cpu)), "xxxxxxxx");
+    EXPECT_EQ(bytesOf(Checkpoint(folder).load("a", MemoryKind::cpu).view()), "xxxxxxxx");
     index("part.safetensors", "c");
     expectRefused(folder, "part.safetensors", "lacks tensor \"c\"");
 }

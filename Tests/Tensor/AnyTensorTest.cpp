@@ -65,8 +65,11 @@ TEST(AnyTensor, IsFilledOnlyWithAValueThatItsTypeHas) {
         EXPECT_THROW(fill(small, 256), std::out_of_range);
         EXPECT_THROW(fill(small, -1), std::out_of_range);
         EXPECT_THROW(fill(small, 0.5), std::out_of_range);
-        EXPECT_NO_THROW(fill(small, 1.0));
+        EXPECT_NO_THROW(fill(small, Half(1.0)));
     }
+    AnyTensor mask(ElementType::boolean, 2, Cpu());
+    fill(mask, true);
+    EXPECT_THAT(toVector<bool>(mask), ElementsAre(true, true));
 }
 
 TEST(AnyView, SlicesSelectsAndReshapesAsAStaticViewDoes) {
@@ -77,7 +80,8 @@ TEST(AnyView, SlicesSelectsAndReshapesAsAStaticViewDoes) {
     EXPECT_THAT(toVector<int>(view.slice(1, 1, 2).transposed()), ElementsAre(1, 4, 2, 5));
     EXPECT_EQ(view.reshaped(3, 1, 2).select(0, 2).strides(), AnyShape(2, 1));
     EXPECT_EQ(matrix.reshaped(3, 1, 2)(2, 0, 0), 4);
-    EXPECT_EQ(matrix.view().reshaped({6}).select(0, 3)(), 3);
+    static_assert(!std::convertible_to<AnyTensor, AnyView> && !std::convertible_to<TensorBuffer<int, Cpu>, AnyView>);
+    EXPECT_EQ(matrix.reshaped({6}).select(0, 3)(), 3);
     EXPECT_THROW(std::ignore = view.select(2, 0), std::out_of_range);
     EXPECT_THROW(std::ignore = matrix.select(0, 2), std::out_of_range);
     EXPECT_THAT([&] { return view.transposed().reshaped(6); }, refused("contiguous"));
@@ -105,7 +109,6 @@ TEST(Tensors, OnlyContiguousHostElementsAreARange) {
 TEST(Tensors, ShapesComeFromArraysOfTheirRank) {
     EXPECT_EQ(Shape(std::array{2, 3}), Shape(2, 3));
     EXPECT_EQ((TensorBuffer<int, Cpu, 2>(std::vector<std::int64_t>{4, 5}).size()), 20U);
-    static_assert(!std::constructible_from<Shape<2>, std::array<int, 3>>);
     EXPECT_THROW(Shape<2>(std::vector{1, 2, 3}), std::invalid_argument);
     EXPECT_THROW(AnyShape(std::array{1, -2}), std::length_error);
 }

@@ -4,11 +4,14 @@
 #include <Tensor/ConversionSuite.hpp>
 #include <Tensor/GrowingSuite.hpp>
 
+#include <cuda_bf16.h>
+
 namespace {
 
 using Device = CudaDeviceMemoryResource;
 using Cache = GrowingBuffer<char, Device>;
 using CudaConversion = GpuTest;
+using SimulatedConversion = SimulationTest;
 using CudaCheckpoint = GpuTest;
 using CacheFaults = GpuTest;
 using OwnedGraph = GpuTest;
@@ -42,6 +45,21 @@ TEST_F(CudaConversion, IsQueuedBehindItsStreamsWork) {
     EXPECT_TRUE(gate.open());
     EXPECT_THAT(toVector<float>(to, stream), testing::Each(3));
     EXPECT_EQ(toString(to.slice(0, 0, 2)), "float16[2] in device memory\n[3, 3]");
+}
+
+TEST_F(SimulatedConversion, RunsOnTheDeviceThatHasItsDeviceMemory) {
+    expectStridedConversion({MemoryKind::device, 1}, {MemoryKind::device, 0}, {});
+    AnyTensor from(ElementType::float32, 2, {MemoryKind::device, 1});
+    AnyTensor to(ElementType::float16, 2, {MemoryKind::managed, 0});
+    fill(from, 5);
+    copy(from, to);
+    EXPECT_THAT(toVector<Half>(to), testing::Each(5.F));
+}
+
+TEST_F(CudaConversion, TakesCudasOwnTypes) {
+    AnyTensor tensor(ElementType::bfloat16, 2, MemoryKind::device);
+    copy(std::array{1.F, 2.F}, tensor.as<__nv_bfloat16, Device>());
+    EXPECT_THAT(toVector<float>(tensor), testing::ElementsAre(1, 2));
 }
 
 TEST_F(CudaCheckpoint, GoesThroughDeviceMemory) { expectCheckpointsIn(MemoryKind::device, Stream()); }
@@ -106,14 +124,24 @@ TEST_F(CacheFaults, PagesThatQueuedWorkTouchesGoToNobodyElse) {
 
 TEST_F(CacheFaults, AGraphKeepsThePagesOfACacheThatItUses) {
     const Stream stream;
-    Cache cache(8 * mebi, stream);
+    const Budget budget("caches", 4 * mebi, Device());
+    GrowingBuffer<char, Budget<Device>> cache(8 * mebi, budget, stream);
     cache.resize(4 * mebi);
-    const CudaGraph step(stream, [&] { fill(cache, 1, stream); });
+    CudaGraph step(stream, [&] { fill(cache, 1, stream); });
     cache.resize(0);
+    cache.resize(mebi);
     Device().trim();
     EXPECT_EQ(Device().statistics().heldBytes, 4 * mebi);
+    EXPECT_EQ(budget.statistics().liveBytes, 4 * mebi);
     step.launch(stream);
     stream.synchronize();
+    step = {};
+    for (int attempt = 0; attempt < 1000 && budget.statistics().liveBytes != 0;
+         ++attempt) { // CUDA tells of its end late.
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        cache.resize(0);
+    }
+    EXPECT_EQ(budget.statistics().liveBytes, 0U);
 }
 
 TEST_F(OwnedGraph, ReplaysItsStepInMemoryOfItsOwn) {

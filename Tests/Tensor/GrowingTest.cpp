@@ -23,6 +23,17 @@ TEST(GrowingBuffer, TradesPagesWithOrdinaryBlocksBothWays) {
     EXPECT_LT(memory.statistics().waste(), 0.06);
 }
 
+TEST(GrowingBuffer, ThousandsThatWereUsedInTurnHoldLittle) {
+    const Dry memory;
+    std::list<GrowingBuffer<char, Dry>> caches;
+    std::generate_n(std::back_inserter(caches), 1920, [&] { return GrowingBuffer<char, Dry>(gibi, memory); });
+    for (auto& cache : caches) {
+        cache.resize(1);
+        cache.resize(0);
+    }
+    EXPECT_LE(memory.statistics().peakHeldBytes, 70 * mebi);
+}
+
 TEST(GrowingBuffer, ThatIsLargeWastesLittleOfItsLastPage) {
     const Dry memory;
     GrowingBuffer<char, Dry> cache(64 * gibi, memory);

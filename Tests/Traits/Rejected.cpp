@@ -41,3 +41,6 @@ void convert(TensorBuffer<int, CpuMemoryResource>& from, TensorBuffer<float, Cpu
 #ifdef CONST_TARGET
 void write(const std::vector<float>& values) { copy(values, values); }
 #endif
+#ifdef SHAPE_OF_OTHER_RANK
+auto make() { return TensorBuffer<float, CpuMemoryResource>(Shape(2, 3)); }
+#endif

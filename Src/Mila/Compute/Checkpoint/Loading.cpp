@@ -46,6 +46,8 @@ public:
         }
     }
 
+    [[nodiscard]] bool hasGaps() const noexcept { return rowBytes_ != step_ && step_ < tensor->bytes; }
+
     const StoredTensor* tensor;
     AnyShape shape;
 
@@ -130,7 +132,7 @@ void runJobs(const CheckpointFiles& files, std::vector<LoadJob> jobs, const Load
     std::vector<MemoryRun> runs;
     std::vector<std::size_t> bytesByFile(files.open.size());
     for (const auto& [source, target] : jobs) {
-        runs.push_back({target.memory(), target.bytes(), target.owner()});
+        runs.push_back({target.memory(), isDryRun(target.memory()) ? 0 : target.bytes(), target.owner()});
         bytesByFile[source.tensor->file] += target.bytes();
     }
     std::deque<std::optional<System::File>> direct;
@@ -140,7 +142,9 @@ void runJobs(const CheckpointFiles& files, std::vector<LoadJob> jobs, const Load
     const auto read = [&](std::size_t run, std::size_t at, std::span<std::byte> into) {
         const auto& [source, target] = jobs[run];
         const auto& uncached = direct[source.tensor->file];
-        source.read(uncached ? *uncached : files.open[source.tensor->file], target.type(), at, into);
+        // Other processes want the gaps between rows, and a direct read of each row is slow.
+        source.read(uncached && !source.hasGaps() ? *uncached : files.open[source.tensor->file], target.type(), at,
+                    into);
     };
     relayThroughHost(runs, false, read, options.stream, options.progress);
 }

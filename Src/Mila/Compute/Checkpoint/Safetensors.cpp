@@ -30,7 +30,24 @@ void refuseLfsPointer(std::string_view start) {
     }
 }
 
+// Each level would take the parser far more time and memory than its one byte suggests.
+void refuseDeepNesting(std::string_view text, std::string_view what) {
+    constexpr int deepest = 32;
+    int depth = 0;
+    bool quoted = false;
+    for (std::size_t at = 0; at < text.size(); ++at) {
+        const char letter = text[at];
+        quoted = quoted != (letter == '"');
+        at += quoted && letter == '\\' ? 1 : 0;
+        depth += quoted ? 0 : letter == '[' || letter == '{' ? 1 : letter == ']' || letter == '}' ? -1 : 0;
+        if (depth > deepest) {
+            refuse("{} is nested more than {} deep", what, deepest);
+        }
+    }
+}
+
 Json parseObject(std::string_view text, std::string_view what) {
+    refuseDeepNesting(text, what);
     try {
         Json parsed = Json::parse(text);
         if (!parsed.is_object()) {

@@ -27,6 +27,24 @@ void removeIfThere(const fs::path& path) noexcept {
     fs::remove(path, ignored);
 }
 
+/// Whether a file is there with some bytes, and no save is writing it.
+bool isLeftOver(const fs::path& path) {
+    try {
+        return fs::file_size(path) != 0 && !System::File::isBeingWritten(path);
+    } catch (const std::system_error&) {
+        return false;
+    }
+}
+
+/// Empty for a file that is not there, or is no index.
+Safetensors::Index indexOrNothing(const fs::path& path) {
+    try {
+        return readIndex(path);
+    } catch (const std::runtime_error&) {
+        return {};
+    }
+}
+
 /// A file that is removed with this object, unless it is kept.
 class DraftFile {
 public:
@@ -37,17 +55,15 @@ public:
     ~DraftFile() { removeIfThere(path_); }
 
     /// Those of saves that were killed. An empty one may be about to be locked.
-    static void removeAbandoned(const fs::path& folder) {
-        for (const fs::path& entry : fs::directory_iterator(folder)) {
-            try {
-                if (const std::string name = System::textOf(entry.filename());
-                    name.starts_with(start) && name.ends_with(end) && fs::file_size(entry) != 0 &&
-                    !System::File::isBeingWritten(entry)) {
-                    removeIfThere(entry);
-                }
-            } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch): its own save has just ended.
+    static std::vector<fs::path> abandonedIn(const fs::path& folder) {
+        std::vector<fs::path> found;
+        for (const fs::path& entry : fs::exists(folder) ? fs::directory_iterator(folder) : fs::directory_iterator()) {
+            if (const std::string name = System::textOf(entry.filename());
+                name.starts_with(start) && name.ends_with(end) && isLeftOver(entry)) {
+                found.push_back(entry);
             }
         }
+        return found;
     }
 
     [[nodiscard]] const System::File& file() const noexcept { return file_; }
@@ -82,19 +98,46 @@ struct SaveSite {
                      : fs::absolute(path) / Safetensors::usualName),
           index(fs::path(single) += Safetensors::indexSuffix), folder(single.parent_path()) {}
 
-    [[nodiscard]] std::set<fs::path> oldShards() const {
-        std::set<fs::path> shards;
-        try {
-            for (const auto& [name, file] : readIndex(index)) { // Only what a save here could have written.
-                if (const fs::path own = System::pathOf(file); !own.has_parent_path() &&
-                                                               file.starts_with(System::textOf(single.stem()) + '-') &&
-                                                               Safetensors::endsWith(file, Safetensors::suffix)) {
-                    shards.insert(folder / own);
-                }
+    /// Those that the index names now, and that a save here could have written.
+    [[nodiscard]] std::set<std::string> indexedShards() const {
+        std::set<std::string> shards;
+        for (const auto& [name, file] : indexOrNothing(index)) {
+            if (isShardName(file)) {
+                shards.insert(file);
             }
-        } catch (const std::runtime_error&) { // NOLINT(bugprone-empty-catch): there is no index, or it tells nothing.
         }
         return shards;
+    }
+
+    [[nodiscard]] bool isShardName(const std::string& file) const {
+        return file.find('/') == std::string::npos && file.starts_with(System::textOf(single.stem()) + '-') &&
+               Safetensors::endsWith(file, Safetensors::suffix);
+    }
+
+    /// A list of the old and the new shards, in the form of an index. A save that is killed as it changes one set for
+    /// the other leaves it behind, and the next removes those that no index names.
+    [[nodiscard]] std::string journalOf(const std::set<std::string>& shards) const {
+        Safetensors::Index journal;
+        std::ranges::for_each(shards, [&](const std::string& shard) { journal[journalKey(shard)] = shard; });
+        return Safetensors::formatIndex(journal, 0);
+    }
+
+    void removeAbandoned() const {
+        for (const fs::path& draft : DraftFile::abandonedIn(folder)) {
+            const auto named = indexedShards();
+            for (const auto& [key, shard] :
+                 !named.empty() || !fs::exists(index) ? indexOrNothing(draft) : Safetensors::Index()) {
+                if (key == journalKey(shard) && isShardName(shard) && !named.contains(shard) &&
+                    isLeftOver(folder / System::pathOf(shard))) {
+                    removeIfThere(folder / System::pathOf(shard));
+                }
+            }
+            removeIfThere(draft);
+        }
+    }
+
+    [[nodiscard]] std::string journalKey(const std::string& shard) const {
+        return System::textOf(single.filename()) + '/' + shard;
     }
 
     /// Hugging Face's names, with a tag if any of those is taken.
@@ -126,6 +169,9 @@ std::vector<Safetensors::Header> planShards(const ViewMap& tensors, const SaveOp
     }
     std::vector<Safetensors::Header> shards{{{}, options.metadata}};
     for (std::uint64_t bytes = 0; const auto& [name, view] : tensors) {
+        if (isDryRun(view.memory())) {
+            throw std::invalid_argument(fmt::format("tensor {:?} is of a dry run, and has no bytes to save", name));
+        }
         if (bytes != 0 && view.bytes() != 0 && bytes + view.bytes() > options.shardBytes) {
             shards.push_back({{}, options.metadata});
             bytes = 0;
@@ -182,6 +228,7 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     const SaveSite site(path);
     auto shards = planShards(tensors, options);
     const bool sharded = shards.size() > 1;
+    site.removeAbandoned();
     const auto names = site.newShards(sharded ? shards.size() : 0);
     std::vector<std::string> heads; // What each file starts with, and last the index.
     Safetensors::Index index;
@@ -200,7 +247,6 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     }
 
     fs::create_directories(site.folder);
-    DraftFile::removeAbandoned(site.folder);
     std::deque<DraftFile> drafts;
     for (const std::string& head : heads) {
         const DraftFile& draft = drafts.emplace_back(site.folder);
@@ -214,7 +260,11 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
         options.progress(total, total); // The last chance to call it off.
     }
 
-    const auto old = site.oldShards();
+    std::set<std::string> involved = site.indexedShards();
+    involved.insert(names.begin(), names.end());
+    const DraftFile journal(site.folder);
+    const std::string entries = site.journalOf(involved);
+    journal.file().write(entries.data(), entries.size(), 0);
     for (std::size_t shard = 0; shard < names.size(); ++shard) {
         drafts[shard].rename(site.folder / System::pathOf(names[shard]), false);
     }
@@ -223,11 +273,9 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     std::ranges::for_each(drafts, &DraftFile::keep);
     System::File::flushFolder(site.folder);
     fs::remove(sharded ? site.single : site.index);
-    for (const fs::path& shard : old) {
-        if (std::ranges::find(names, System::textOf(shard.filename())) == names.end()) {
-            removeIfThere(shard);
-        }
-    }
+    std::ranges::for_each(names, [&involved](const std::string& name) { involved.erase(name); });
+    std::ranges::for_each(involved,
+                          [&site](const std::string& old) { removeIfThere(site.folder / System::pathOf(old)); });
     System::File::flushFolder(site.folder);
 }
 

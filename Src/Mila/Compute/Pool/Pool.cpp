@@ -223,12 +223,13 @@ void Pool::extend(void* pointer, std::size_t bytes) {
     });
 }
 
-void Pool::shrink(void* pointer, std::size_t bytes) {
-    withExtensible(pointer, [bytes](Pool& pool, Lane& lane, Extensible& block) {
-        if (bytes < block.requested) {
-            pool.supplier_.shrink(lane, block, bytes);
-        }
+std::size_t Pool::shrink(void* pointer, std::size_t bytes) {
+    std::size_t held = 0;
+    withExtensible(pointer, [&](Pool& pool, Lane& lane, Extensible& block) {
+        pool.supplier_.shrink(lane, block, std::min(bytes, block.requested));
+        held = block.size;
     });
+    return held;
 }
 
 void Pool::free(Lane::Free call) noexcept {

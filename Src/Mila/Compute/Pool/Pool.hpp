@@ -119,7 +119,8 @@ public:
     void extend(void* pointer, std::size_t bytes);
 
     /// Shortens it. The pool has the pages beyond once the work that is queued on the block has ended.
-    void shrink(void* pointer, std::size_t bytes);
+    /// Returns the memory that it still holds, which is all that it had while a graph uses it.
+    std::size_t shrink(void* pointer, std::size_t bytes);
 
     /// The memory that such a block holds with so many bytes: whole pages.
     [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {

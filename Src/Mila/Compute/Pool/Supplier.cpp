@@ -191,7 +191,7 @@ void* Supplier::waitForDeferred(const Call& call) {
 std::optional<std::size_t> Supplier::goalBefore(std::size_t more) {
     const std::size_t live = context_->usage.statistics(false).liveBytes;
     const std::size_t needed =
-        std::max(context_->usage.peak(), live + more) + context_->extensibles.liveBlocks() * granularity_;
+        std::max(context_->usage.peak(), live + more) + context_->extensibles.blocksInUse() * granularity_;
     const std::size_t tolerated = needed + needed / Tuning::idleShareForExtensible + Tuning::idleBytesForEachThread;
     return growth_->held() + more > tolerated ? std::optional(std::max<std::size_t>(needed - more, 1)) : std::nullopt;
 }
@@ -234,9 +234,14 @@ bool Supplier::extend(Lane& lane, Extensible& block, std::size_t bytes) {
     return true;
 }
 
+// A graph may run again at any time, so a block that one uses keeps its pages.
 void Supplier::shrink(Lane& lane, Extensible& block, std::size_t bytes) {
     if (const std::size_t size = Extensibles::pageEndFor(bytes, granularity_); size < block.size) {
-        context_->extensibles.setSize(block, size, lane.workOn(block));
+        auto work = lane.workOn(block);
+        if (std::ranges::none_of(work,
+                                 [](const Fence& fence) { return fence.timeline->replays() && !fence.passed(); })) {
+            context_->extensibles.setSize(block, size, std::move(work));
+        }
     }
     lane.noteResize(block, bytes);
 }

@@ -64,21 +64,22 @@ public:
 
     void extend(void* pointer, std::size_t oldBytes, std::size_t bytes) const {
         if (bytes > oldBytes) {
-            charge(heldForExtensible(bytes) - heldForExtensible(oldBytes), {bytes, heldForExtensible(bytes)},
+            const std::size_t before = withEntry(pointer, [](const Entry& entry) { return entry.charged; });
+            const std::size_t held = std::max(before, heldForExtensible(bytes));
+            charge(held - before, {bytes, held},
                    [&] { return resource_.get().extend(pointer, oldBytes, bytes), pointer; });
         }
     }
 
-    void shrink(void* pointer, std::size_t oldBytes, std::size_t bytes) const
+    std::size_t shrink(void* pointer, std::size_t oldBytes, std::size_t bytes) const // NOLINT(modernize-use-nodiscard)
         requires requires(R& resource) { resource.shrink(pointer, oldBytes, bytes); }
     {
-        resource_.get().shrink(pointer, oldBytes, bytes);
-        Shard& shard = account_->shardOf(pointer);
-        const std::scoped_lock lock(shard.mutex);
-        if (const auto block = shard.blocks.find(pointer); block != shard.blocks.end() && bytes < block->second.bytes) {
-            account_->live -= block->second.charged - heldForExtensible(bytes);
-            block->second = {bytes, heldForExtensible(bytes)};
-        }
+        const std::size_t held = resource_.get().shrink(pointer, oldBytes, bytes);
+        return withEntry(pointer, [&](Entry& entry) {
+            account_->live -= entry.charged - held;
+            entry = {std::min(entry.bytes, bytes), held};
+            return held;
+        });
     }
 
     [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {
@@ -144,6 +145,16 @@ private:
         std::array<Shard, 128> shards;
         Detail::ForkGuard forkGuard{*this};
     };
+
+    /// Returns `action(entry)`. Throws `std::invalid_argument` unless the block is live in this budget.
+    template <class Action> std::size_t withEntry(const void* pointer, const Action& action) const {
+        Shard& shard = account_->shardOf(pointer);
+        const std::scoped_lock lock(shard.mutex);
+        const auto block = shard.blocks.find(pointer);
+        return block != shard.blocks.end()
+                   ? action(block->second)
+                   : throw std::invalid_argument("the budget \"" + name() + "\" has no such block");
+    }
 
     /// Charges for a new block, and gives that back if it cannot be entered.
     template <class Allocate>

@@ -63,9 +63,11 @@ public:
     [[nodiscard]] bool canExtend() const noexcept { return pool_->canExtend(); }
 
     /// Shortens such a block. Its pages beyond go back to the pool, after the work that is queued on it.
-    void shrink(void* pointer, std::size_t /*oldBytes*/, std::size_t bytes) const {
+    /// Returns the memory that it still holds, which is all that it had while a graph uses it.
+    std::size_t shrink(void* pointer, std::size_t /*oldBytes*/,
+                       std::size_t bytes) const { // NOLINT(modernize-use-nodiscard)
         catchUp();
-        pool_->shrink(pointer, bytes);
+        return pool_->shrink(pointer, bytes);
     }
 
     /// The memory that such a block holds with so many bytes: whole pages.

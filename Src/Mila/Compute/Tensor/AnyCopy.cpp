@@ -23,7 +23,7 @@ public:
 
     void convert(const AnyView& from, const AnyView& to) const {
         if (addressesOf(from).overlaps(addressesOf(to))) {
-            return inParts(relayed(from), to);
+            return inParts(relayed(from).view(), to);
         }
         inParts(from, to);
     }
@@ -61,7 +61,7 @@ private:
                 inParts(from.slice(axis, first, count), to.slice(axis, first, count));
             }
         } else if (!reaches(from)) {
-            inParts(relayed(from), to);
+            inParts(relayed(from).view(), to);
         } else {
             AnyTensor temporary = temporaryLike(to);
             convertDirectly(from, temporary);
@@ -74,7 +74,7 @@ private:
         prepareUse(to.memory(), to.owner(), *stream_);
         const Conversion conversion{from.memory().start, from.type(), to.memory().start, to.type(), to.size()};
         if (device_) {
-            return convertWithCuda(conversion, *stream_);
+            return convertWithCuda(conversion, *stream_, (from.kind() > to.kind() ? from : to).data());
         }
         awaitIfPinned({std::span(conversion.from, from.bytes()), std::span(conversion.to, to.bytes())}, *stream_);
         convertOnHost(conversion);

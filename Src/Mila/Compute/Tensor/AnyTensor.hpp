@@ -87,6 +87,7 @@ public:
     [[nodiscard]] AnyView view() const { return storage_ ? view_.asReadOnly() : AnyView(); }
     operator AnyView() & { return view(); }
     operator AnyView() const& { return view(); }
+    operator AnyView() const&& = delete; ///< The view would outlive its memory.
 
     [[nodiscard]] ElementType type() const noexcept { return view_.type(); }
     [[nodiscard]] MemoryKind kind() const noexcept { return view_.kind(); }
@@ -95,10 +96,11 @@ public:
     [[nodiscard]] const void* data() const noexcept { return storage_ ? view_.data() : nullptr; }
 
     /// As `AnyView`'s. The elements of a const tensor are const.
-    template <class T, class R, std::size_t Rank = 1> [[nodiscard]] auto as() { return view().as<T, R, Rank>(); }
-    template <class T, class R, std::size_t Rank = 1> [[nodiscard]] auto as() const {
+    template <class T, class R, std::size_t Rank = 1> [[nodiscard]] auto as() & { return view().as<T, R, Rank>(); }
+    template <class T, class R, std::size_t Rank = 1> [[nodiscard]] auto as() const& {
         return view().as<const T, R, Rank>();
     }
+    template <class T, class R, std::size_t Rank = 1> void as() const&& = delete;
     template <std::size_t... Ranks, class Visitor> void visit(Visitor&& visitor) const {
         view().visit<Ranks...>(visitor);
     }

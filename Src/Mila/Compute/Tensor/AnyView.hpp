@@ -11,6 +11,13 @@
 
 namespace Mila::Dnn::Compute {
 
+namespace Detail {
+
+/// A dry run's memory is addresses alone.
+inline bool isDryRun(Bytes memory) noexcept { return memory.foreign == &foreignCallsOf<DryRunMemoryResource>; }
+
+} // namespace Detail
+
 /// A view whose element type, rank and kind of memory are chosen at run time. It owns nothing, and is for the host:
 /// kernels take the `TensorView` that `as` or `visit` gives.
 class AnyView {
@@ -26,8 +33,9 @@ public:
         : AnyView(memoryAt(data, kind), type, {shape, strides.empty() ? Detail::denseStrides(shape) : strides}, owner,
                   std::is_const_v<T>) {}
 
-    /// The elements of a static view or a buffer.
+    /// The elements of a static view or a buffer. A temporary buffer is refused, since the view would outlive it.
     template <IsStaticTensor Tensor>
+        requires std::is_lvalue_reference_v<Tensor> || std::is_trivially_copyable_v<Tensor>
     AnyView(Tensor&& tensor) : AnyView(of(tensor.view())) {} // NOLINT(bugprone-forwarding-reference-overload)
 
     /// For the library's own use.

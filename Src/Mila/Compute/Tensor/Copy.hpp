@@ -112,7 +112,7 @@ struct Fill {
 
     /// Throws `std::out_of_range` for a value that a type of whole numbers does not have.
     template <IsTensor To, class Number>
-        requires(!IsStaticTensor<To> && std::is_arithmetic_v<Number>)
+        requires(!IsStaticTensor<To> && std::convertible_to<Number, double>)
     void operator()(To&& to, Number value, const StreamRef& stream = {}) const {
         const AnyView& target = to.view();
         withElementType(target.type(),
@@ -176,9 +176,15 @@ inline constexpr Detail::Fill fill;
 /// A tensor's elements in row-major order, as `T`. It is ordered as `copy` is.
 template <class T, IsTensor From>
 [[nodiscard]] std::vector<T> toVector(const From& from, const StreamRef& stream = {}) {
-    std::vector<T> elements(from.view().size());
-    copy(from, elements, stream);
-    return elements;
+    if constexpr (std::same_as<T, bool>) { // Its vector packs them.
+        TensorBuffer<bool, CpuMemoryResource> elements(from.view().size());
+        copy(from, std::span(elements.data(), elements.size()), stream);
+        return {elements.begin(), elements.end()};
+    } else {
+        std::vector<T> elements(from.view().size());
+        copy(from, elements, stream);
+        return elements;
+    }
 }
 
 } // namespace Mila::Dnn::Compute

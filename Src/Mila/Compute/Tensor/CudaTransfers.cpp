@@ -235,8 +235,8 @@ void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& 
     queue.finish();
 }
 
-void convertWithCuda(const Conversion& conversion, const StreamRef& stream) {
-    const CudaQueue queue(stream, conversion.to);
+void convertWithCuda(const Conversion& conversion, const StreamRef& stream, const void* cudaMemory) {
+    const CudaQueue queue(stream, cudaMemory);
     convertByKernel(queue, conversion);
     queue.finish();
 }

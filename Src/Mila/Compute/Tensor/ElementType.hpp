@@ -5,6 +5,13 @@
 
 #include <string_view>
 
+// NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own types, which have the layouts of ours.
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+// NOLINTEND(bugprone-reserved-identifier)
+
 namespace Mila::Dnn::Compute {
 
 // The enumerator, the C++ type, and safetensors' name.
@@ -62,10 +69,17 @@ template <class Visitor> void withElementType(ElementType type, Visitor&& visit)
     findElementType([&](auto known, const ElementInfo& info) { return info.type == type && (visit(known), true); });
 }
 
-/// `char`, `long long` and `std::byte` are stored as the integers of their size and sign.
+template <class T> struct StandIn : std::type_identity<T> {};
+template <> struct StandIn<std::byte> : std::type_identity<std::uint8_t> {};
+template <> struct StandIn<__half> : std::type_identity<Half> {};
+template <> struct StandIn<__nv_bfloat16> : std::type_identity<BFloat16> {};
+template <> struct StandIn<__nv_fp8_e4m3> : std::type_identity<Fp8E4M3> {};
+template <> struct StandIn<__nv_fp8_e5m2> : std::type_identity<Fp8E5M2> {};
+
+/// `char` and `long long` are stored as the integers of their size and sign.
 template <class T, class Known>
 concept IsStoredAs =
-    std::same_as<T, Known> || (std::same_as<T, std::byte> && std::same_as<Known, std::uint8_t>) ||
+    std::same_as<typename StandIn<T>::type, Known> ||
     (std::integral<T> && std::integral<Known> && !std::same_as<T, bool> && !std::same_as<Known, bool> &&
      sizeof(T) == sizeof(Known) && std::is_signed_v<T> == std::is_signed_v<Known>);
 

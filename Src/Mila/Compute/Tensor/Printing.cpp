@@ -80,7 +80,7 @@ std::string Detail::describe(const AnyView& view) {
 }
 
 std::string Detail::tensorAsText(const AnyView& view) {
-    if (view.size() == 0 || view.memory().foreign == &foreignCallsOf<DryRunMemoryResource>) {
+    if (view.size() == 0 || isDryRun(view.memory())) {
         return describe(view);
     }
     SleepingMemory::refuse(view.data());

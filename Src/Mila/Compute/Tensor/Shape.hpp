@@ -31,6 +31,12 @@ concept IsListOfSizes = requires(const Sizes& sizes) {
 template <class Size, std::size_t Count>
 std::integral_constant<std::size_t, Count> countOf(const std::array<Size, Count>&);
 
+template <bool Matches> consteval bool checkRank() {
+    static_assert(Matches, "The number of sizes is not the tensor's rank, which is 1 unless it is given: write "
+                           "TensorBuffer<float, R, 2> for two axes");
+    return true;
+}
+
 /// False only where the type itself gives another number.
 template <class Sizes, std::size_t Rank>
 inline constexpr bool mayHaveSize = [] {
@@ -51,16 +57,14 @@ template <std::size_t Rank> struct Shape : std::array<std::size_t, Rank> {
     template <std::integral... Sizes>
         requires(sizeof...(Sizes) > 0)
     Shape(Sizes... sizes) : Shape() {
-        static_assert(sizeof...(Sizes) == Rank, "The number of sizes is not the tensor's rank, which is 1 unless it is "
-                                                "given: write TensorBuffer<float, R, 2> for two axes");
+        static_assert(Detail::checkRank<sizeof...(Sizes) == Rank>());
         std::size_t* next = this->data();
         ((*next++ = Detail::checkedSize(sizes)), ...);
     }
 
     /// From an array, a span or a vector. Throws `std::invalid_argument` unless it has `Rank` sizes.
-    template <Detail::IsListOfSizes Sizes>
-        requires(Detail::mayHaveSize<Sizes, Rank>)
-    Shape(const Sizes& sizes) : Shape() {
+    template <Detail::IsListOfSizes Sizes> Shape(const Sizes& sizes) : Shape() {
+        static_assert(Detail::checkRank<Detail::mayHaveSize<Sizes, Rank>>());
         if (std::size(sizes) != Rank) {
             throw std::invalid_argument("the number of sizes is not the tensor's rank");
         }

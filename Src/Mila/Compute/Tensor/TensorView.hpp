@@ -252,6 +252,15 @@ public:
     template <class... Sizes> [[nodiscard]] auto reshaped(const Sizes&... sizes) const& {
         return own().reshaped(sizes...);
     }
+    // NOLINTBEGIN(modernize-avoid-c-arrays): for braces.
+    template <std::integral Size, std::size_t Rank> [[nodiscard]] auto reshaped(const Size (&sizes)[Rank]) & {
+        return own().reshaped(sizes);
+    }
+    template <std::integral Size, std::size_t Rank> [[nodiscard]] auto reshaped(const Size (&sizes)[Rank]) const& {
+        return own().reshaped(sizes);
+    }
+    template <std::integral Size, std::size_t Rank> void reshaped(const Size (&sizes)[Rank]) const&& = delete;
+    // NOLINTEND(modernize-avoid-c-arrays)
     void slice(std::size_t axis, std::size_t first, std::size_t count) const&& = delete;
     void select(std::size_t axis, std::size_t index) const&& = delete;
     template <class... Sizes> void reshaped(const Sizes&... sizes) const&& = delete;

@@ -46,8 +46,8 @@ void convertHere(const Conversion& conversion) noexcept;
 void copyWithCuda(Bytes from, Bytes to, const CopyPlan& plan, const StreamRef& stream);
 void fillWithCuda(Bytes to, std::span<const std::byte> element, const CopyPlan& plan, const StreamRef& stream);
 
-/// Both sides are within the reach of `deviceOfQueue`.
-void convertWithCuda(const Conversion& conversion, const StreamRef& stream);
+/// Both sides are within the reach of `deviceOfQueue(stream, cudaMemory)`.
+void convertWithCuda(const Conversion& conversion, const StreamRef& stream, const void* cudaMemory);
 
 /// The device on which a call on that stream and memory runs.
 int deviceOfQueue(const StreamRef& stream, const void* cudaMemory);

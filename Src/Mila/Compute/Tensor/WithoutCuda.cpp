@@ -10,7 +10,7 @@ namespace Mila::Dnn::Compute {
 AnyResource AnyResource::ofCuda(MemoryKind, std::optional<int>) { Detail::refuseWithoutCuda(); }
 void Detail::copyWithCuda(Bytes, Bytes, const CopyPlan&, const StreamRef&) { refuseWithoutCuda(); }
 void Detail::fillWithCuda(Bytes, std::span<const std::byte>, const CopyPlan&, const StreamRef&) { refuseWithoutCuda(); }
-void Detail::convertWithCuda(const Conversion&, const StreamRef&) { refuseWithoutCuda(); }
+void Detail::convertWithCuda(const Conversion&, const StreamRef&, const void*) { refuseWithoutCuda(); }
 int Detail::deviceOfQueue(const StreamRef&, const void*) { refuseWithoutCuda(); }
 void Detail::awaitQueue(const StreamRef&, const void*) { refuseWithoutCuda(); }
 void Detail::prefetchBytes(const void*, std::size_t, int, const StreamRef&) { refuseWithoutCuda(); }

@@ -190,6 +190,9 @@ void* Lane::adopt(Extensible& block) {
 
 void Lane::noteResize(Extensible& block, std::size_t bytes) noexcept {
     const Guard guard(lock);
+    if (bytes == block.requested) {
+        return;
+    }
     for (Counter* counter : {&account_.liveBytes, &borrowedBytes_}) {
         counter->set(counter->get() - block.requested + bytes);
     }

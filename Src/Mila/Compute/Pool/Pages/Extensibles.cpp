@@ -8,6 +8,7 @@ namespace Mila::Dnn::Compute::Detail {
 void Extensibles::update(Extensible& block, std::size_t size, std::size_t mappedBytes, bool live) noexcept {
     spareBytes_.subtract(spareOf(block));
     if (block.size != size) { // Its owner reads it without the mutex.
+        blocksInUse_.set(blocksInUse() + (size != 0 ? 1 : 0) - (block.size != 0 ? 1 : 0));
         block.size = size;
     }
     block.mappedBytes = mappedBytes;

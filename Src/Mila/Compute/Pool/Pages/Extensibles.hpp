@@ -67,6 +67,7 @@ public:
         }
         spareBytes_.set(0);
         liveBlocks_.set(0);
+        blocksInUse_.set(0);
     }
 
     /// The pages of each block that has some.
@@ -78,6 +79,9 @@ public:
     [[nodiscard]] std::size_t metadataBytes() noexcept;
     [[nodiscard]] std::size_t spareBytes() const noexcept { return spareBytes_.get(); }
     [[nodiscard]] std::size_t liveBlocks() const noexcept { return liveBlocks_.get(); }
+
+    /// The live ones that are not empty.
+    [[nodiscard]] std::size_t blocksInUse() const noexcept { return blocksInUse_.get(); }
 
     /// For a fork. It comes after a lane's lock.
     Mutex& mutex() noexcept { return mutex_; }
@@ -94,6 +98,7 @@ private:
     std::list<Extensible> freed_; ///< Oldest first.
     Counter spareBytes_;
     Counter liveBlocks_;
+    Counter blocksInUse_;
 };
 
 } // namespace Mila::Dnn::Compute::Detail
