@@ -28,7 +28,7 @@ TEST_F(CInterface, DescribesTheDevices) {
     EXPECT_EQ(info.name, CudaDeviceProps(0).name);
     EXPECT_EQ(info.total_bytes, CudaDeviceProps(0).totalGlobalMem);
     EXPECT_EQ(mila_device_attribute(0, cudaDevAttrWarpSize, &number), MILA_OK);
-    EXPECT_EQ(number, CudaDeviceProps(0).warpSize);
+    EXPECT_EQ(number, CudaDeviceProps(0).attribute(static_cast<CudaDeviceAttribute>(cudaDevAttrWarpSize)));
     expectError(mila_device_attribute(0, 100000, &number), MILA_ERROR_ARGUMENT, "100000");
     expectError(mila_device_describe(99, &info), MILA_ERROR_CUDA, "no CUDA device 99");
 }

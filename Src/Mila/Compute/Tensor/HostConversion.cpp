@@ -9,6 +9,8 @@
 
 #include <cfenv>
 #include <cstring>
+#include <numeric>
+#include <span>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -54,7 +56,7 @@ template <SmallFloat Format> Word32 narrow(Word32 bits) noexcept {
 }
 
 Word32 narrowToBFloat16(Word32 bits, Word32 nan) noexcept {
-    return choose(below(floatInfinity, bits & ~floatSign), nan, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    return (below(floatInfinity, bits & ~floatSign) ? nan << 16 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 /// Neither side need be aligned.
@@ -149,11 +151,7 @@ MILA_COMPUTE_WIDE_VECTORS void convertWithWideVectors(const Conversion& conversi
 }
 #endif
 
-} // namespace
-
-void convertHere(const Conversion& conversion) noexcept {
-    assert(isConvertible(conversion.fromType) && isConvertible(conversion.toType) &&
-           conversion.fromType != conversion.toType);
+void calculate(const Conversion& conversion) noexcept {
     // Sums of floats round the subnormal results.
     const int rounding = std::fegetround();
     const auto setRounding = [rounding](int mode) {
@@ -169,6 +167,39 @@ void convertHere(const Conversion& conversion) noexcept {
     }
 #endif
     convertWith<PlainHalves>(conversion);
+}
+
+/// From 16 bits to 8, a table of all the results is quicker than vectors of floats.
+template <ElementType From, ElementType To> void lookUp(const Conversion& conversion) noexcept {
+    static const auto results = [] {
+        std::array<std::byte, 1 << 16> table{};
+        std::array<std::uint16_t, 256> codes{};
+        for (std::size_t first = 0; first < table.size(); first += codes.size()) {
+            std::iota(codes.begin(), codes.end(), static_cast<std::uint16_t>(first));
+            calculate({std::as_bytes(std::span(codes)).data(), From, &table[first], To, codes.size()});
+        }
+        return table;
+    }();
+    mapWords<std::uint16_t, std::byte>(conversion.from, conversion.to, conversion.count,
+                                       [](std::uint16_t code) { return results[code]; });
+}
+
+template <ElementType To> void toEightBits(const Conversion& conversion) noexcept {
+    using enum ElementType;
+    (conversion.fromType == float16    ? lookUp<float16, To>
+     : conversion.fromType == bfloat16 ? lookUp<bfloat16, To>
+                                       : calculate)(conversion);
+}
+
+} // namespace
+
+void convertHere(const Conversion& conversion) noexcept {
+    assert(isConvertible(conversion.fromType) && isConvertible(conversion.toType) &&
+           conversion.fromType != conversion.toType);
+    using enum ElementType;
+    (conversion.toType == fp8E4M3   ? toEightBits<fp8E4M3>
+     : conversion.toType == fp8E5M2 ? toEightBits<fp8E5M2>
+                                    : calculate)(conversion);
 }
 
 } // namespace Mila::Dnn::Compute::Detail
