@@ -4,6 +4,7 @@
 #include <Support/Gpu.hpp>
 
 #include <list>
+#include <random>
 
 using namespace Mila::Dnn::Compute;
 
@@ -36,6 +37,9 @@ void benchCaches(std::size_t live) {
 
 void benchConversions(MemoryKind kind) {
     const Stream stream;
+    std::vector<float> weights(mebi);
+    std::ranges::generate(weights, [random = std::mt19937(weights.size()),
+                                    normal = std::normal_distribution<float>()]() mutable { return normal(random); });
     using enum ElementType;
     for (const std::size_t count : {4 * kibi, mebi, 256 * mebi}) {
         for (const auto& [fromType, toType] : {std::pair{float32, float16},
@@ -46,7 +50,10 @@ void benchConversions(MemoryKind kind) {
                                                {fp8E5M2, bfloat16}}) {
             AnyTensor from(fromType, count, kind, stream);
             AnyTensor to(toType, count, kind, stream);
-            fill(from, 0.3, stream);
+            const auto some = std::span(weights).first(std::min(count, weights.size()));
+            for (std::size_t at = 0; at < count; at += some.size()) {
+                copy(some, from.slice(0, at, some.size()), stream);
+            }
             const std::size_t calls =
                 std::clamp<std::size_t>((kind == MemoryKind::cpu ? 256 : 4096) * mebi / count, 1, 2000);
             const double seconds = secondsEach(1, [&] {

@@ -126,7 +126,7 @@ def time_saving(job: Job, folder: Path, model: tuple[int, int]) -> None:
 def time_conversions() -> None:
     for device, count, pair in itertools.product(("cpu", DEVICE), (4 << 10, 1 << 20, 256 << 20), CONVERSIONS):
         source, target = (getattr(torch, TYPES.get(name, name)) for name in pair.split(" to "))
-        before = torch.full((count,), 0.3, device=device).to(source)
+        before = torch.randn(min(count, 1 << 20), device=device).repeat(max(count >> 20, 1)).to(source)
         after = torch.empty_like(before, dtype=target)
         calls = min(max(((256 if device == "cpu" else 4096) << 20) // count, 1), 2000)
         times = [seconds_of(lambda: [after.copy_(before) for _ in range(calls)]) for _ in range(6)]  # noqa: B023
