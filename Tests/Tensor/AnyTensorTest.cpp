@@ -70,6 +70,10 @@ TEST(AnyTensor, IsFilledOnlyWithAValueThatItsTypeHas) {
     AnyTensor mask(ElementType::boolean, 2, Cpu());
     fill(mask, true);
     EXPECT_THAT(toVector<bool>(mask), ElementsAre(true, true));
+    const std::array mixed{false, true, false};
+    AnyTensor three(mask.type(), mixed.size(), MemoryKind::cpu);
+    copy(mixed, three);
+    EXPECT_THAT(toVector<bool>(three), ElementsAre(false, true, false));
 }
 
 TEST(AnyView, SlicesSelectsAndReshapesAsAStaticViewDoes) {

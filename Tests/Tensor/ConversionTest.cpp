@@ -8,8 +8,8 @@ namespace {
 template <class To, class From> To converted(From value) {
     std::array<To, 9> results{}; // Both the vector code and that for the rest.
     copy(std::vector<From>(results.size(), value), results);
-    EXPECT_EQ(std::memcmp(&results.front(), &results.back(), sizeof(To)),
-              0); // NOLINT(bugprone-suspicious-memory-comparison)
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison)
+    EXPECT_EQ(std::memcmp(&results.front(), &results.back(), sizeof(To)), 0);
     return results.front();
 }
 

@@ -37,7 +37,7 @@ public:
     template <IsResourceHandle R> AnyResource(const R& resource) : AnyResource(ResourceRef<R>(resource)) {}
     template <HasMemoryResourceTraits R> AnyResource(R* resource) : AnyResource(ResourceRef<R>(resource)) {}
     template <class R>
-    AnyResource(ResourceRef<R> resource)
+    AnyResource(const ResourceRef<R>& resource)
         : allocate_([resource](std::size_t bytes, const StreamRef& stream) {
               auto storage = std::make_unique<Detail::StorageOf<Detail::Allocation<R>>>(std::in_place, resource, stream,
                                                                                         bytes, sizeof(double));
@@ -92,8 +92,10 @@ public:
     [[nodiscard]] ElementType type() const noexcept { return view_.type(); }
     [[nodiscard]] MemoryKind kind() const noexcept { return view_.kind(); }
     [[nodiscard]] std::size_t rank() const { return view().rank(); }
+    // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): these work on a tensor that was moved from.
     [[nodiscard]] void* data() noexcept { return storage_ ? view_.data() : nullptr; }
     [[nodiscard]] const void* data() const noexcept { return storage_ ? view_.data() : nullptr; }
+    // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
     /// As `AnyView`'s. The elements of a const tensor are const.
     template <class T, class R, std::size_t Rank = 1> [[nodiscard]] auto as() & { return view().as<T, R, Rank>(); }

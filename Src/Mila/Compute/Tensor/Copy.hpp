@@ -179,7 +179,7 @@ template <class T, IsTensor From>
     if constexpr (std::same_as<T, bool>) { // Its vector packs them.
         TensorBuffer<bool, CpuMemoryResource> elements(from.view().size());
         copy(from, std::span(elements.data(), elements.size()), stream);
-        return {elements.begin(), elements.end()};
+        return std::vector<bool>(elements.begin(), elements.end()); // Braces would make bools of the pointers.
     } else {
         std::vector<T> elements(from.view().size());
         copy(from, elements, stream);

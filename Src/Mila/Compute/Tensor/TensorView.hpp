@@ -136,6 +136,7 @@ public:
     [[nodiscard]] TensorView slice(std::size_t axis, std::size_t first, std::size_t count) const {
         auto part = layout();
         const std::size_t offset = part.narrow(axis, first, count, elementBits<T>);
+        // NOLINTNEXTLINE(bugprone-sizeof-expression): the offset is in bytes.
         return {data_ + offset / sizeof(T), part.shape, part.strides, owner_};
     }
 
