@@ -15,8 +15,14 @@ if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
   endif()
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>"
+  set(CMAKE_CXX_EXTENSIONS OFF)
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-Wall;-Wextra;-Wshadow;-pedantic-errors>"
+                      "$<$<COMPILE_LANG_AND_ID:CXX,MSVC>:/W3>"
                       "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Werror=thread-safety>")
+endif()
+
+if(WIN32 AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin) # A program finds its libraries beside itself.
 endif()
 
 include(GNUInstallDirs)

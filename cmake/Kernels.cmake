@@ -1,6 +1,6 @@
 # The library has no kernels. The demo, the GPU tests and the benchmarks do, and need nvcc.
 set(MilaCompute_HAS_KERNELS OFF)
-if(MilaCompute_HAS_CUDA AND (NOT CMAKE_CROSSCOMPILING OR DEFINED CMAKE_CUDA_COMPILER))
+if(MilaCompute_HAS_CUDA AND NOT MINGW AND (NOT CMAKE_CROSSCOMPILING OR DEFINED CMAKE_CUDA_COMPILER))
   # nvcc takes GCC 15 at most. With a later one, it needs another as its host compiler.
   if(NOT DEFINED CMAKE_CUDA_HOST_COMPILER AND NOT DEFINED ENV{CUDAHOSTCXX})
     if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 16)

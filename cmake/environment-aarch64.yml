@@ -1,4 +1,4 @@
-# The cross toolchain for Arm. CUDA's files come from cuda-aarch64.txt, and QEMU and GoogleTest's source from apt.
+# The cross toolchain for Arm. CUDA's files come from cuda-wheels.txt, and QEMU and GoogleTest's source from apt.
 channels: [conda-forge, nodefaults]
 dependencies:
   - cmake=4.4

@@ -20,24 +20,38 @@ apt_install() {
     $sudo apt-get install -qq --no-install-recommends "$@"
 }
 
+# usage: for_other_platform CONDA WHEEL_PLATFORM TRIPLE EMULATOR APT_PACKAGES...
+for_other_platform() {
+    make_environment "$1" "$root/cmake/environment-$flavour.yml" "$prefix"
+    { command -v "$4" >/dev/null && [[ -d /usr/src/googletest ]]; } || apt_install googletest "${@:5}"
+    PATH=$prefix/bin:$PATH install_wheels "$root/cmake/cuda-wheels.txt" "$prefix/wheels" --platform "$2"
+    export CXX=$prefix/bin/$3-g++ CC=$prefix/bin/$3-gcc CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/wheels/nvidia/cu13
+    echo "CUDA Version 13.0.0" >"$CUDAToolkit_ROOT/version.txt" # A toolkit has one, and CMake looks for it.
+    options+=("-DCMAKE_CROSSCOMPILING_EMULATOR=$root/cmake/emulate-$flavour" "-DCUDAToolkit_ROOT=$CUDAToolkit_ROOT"
+        -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest -Wno-deprecated -DCMAKE_BUILD_TYPE=None)
+    export CPLUS_INCLUDE_PATH=$CUDAToolkit_ROOT/include/cccl
+}
+
 for_aarch64() {
-    make_environment "$1" "$root/cmake/environment-aarch64.yml" "$prefix"
-    { command -v qemu-aarch64 >/dev/null && [[ -d /usr/src/googletest ]]; } || apt_install qemu-user googletest
-    PATH=$prefix/bin:$PATH install_wheels "$root/cmake/cuda-aarch64.txt" "$prefix/wheels" --platform manylinux2014_aarch64
-    export CXX=$prefix/bin/aarch64-conda-linux-gnu-g++ CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/wheels/nvidia/cu13
+    for_other_platform "$1" manylinux2014_aarch64 aarch64-conda-linux-gnu qemu-aarch64 qemu-user
     export QEMU_LD_PREFIX=$prefix/aarch64-conda-linux-gnu/sysroot
-    # A toolkit has these two, and CMake looks for them.
-    echo "CUDA Version 13.0.0" >"$CUDAToolkit_ROOT/version.txt"
     ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
-    options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 "-DCMAKE_CROSSCOMPILING_EMULATOR=$root/cmake/emulate-aarch64"
-        "-DCUDAToolkit_ROOT=$CUDAToolkit_ROOT" -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest
+    options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
         "-DCMAKE_BUILD_RPATH=$(dirname "$(realpath "$($CXX -print-file-name=libstdc++.so)")")")
+}
+
+for_windows() {
+    for_other_platform "$1" win_amd64 x86_64-w64-mingw32 wine wine wine64
+    export WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' LC_ALL=C.UTF-8
+    export WINEPATH=$CUDAToolkit_ROOT/bin/x86_64 LDFLAGS=-static
+    options+=(-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64
+        "-DCUDA_CUDART=$WINEPATH/cudart64_13.dll" "-DCUDA_cudart_LIBRARY=$WINEPATH/cudart64_13.dll")
 }
 
 from_conda() {
     local cuda=$prefix
-    if [[ $flavour == aarch64 ]]; then
-        for_aarch64 "$1"
+    if [[ $flavour == aarch64 || $flavour == windows ]]; then
+        "for_$flavour" "$1"
         return
     fi
     if [[ $flavour == cuda13 ]]; then

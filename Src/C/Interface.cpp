@@ -1,28 +1,18 @@
 // mila_compute.h, over the C++ interface.
+#include <Mila/Compute/Platform/Compiler.hpp>
+#define MILA_API MILA_COMPUTE_EXPORT
+
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
-#include <Mila/Compute/Resources/Region.hpp>
+#include <Mila/Compute/Platform/ProgressReports.hpp>
 #include <Mila/Compute/Tensor/Copy.hpp>
 
 #include <mila_compute.h>
 
-#include <variant>
+#include "Handles.hpp"
 
 using namespace Mila::Dnn::Compute;
 
 // NOLINTBEGIN(readability-identifier-naming): the names are C's.
-#if MILA_COMPUTE_HAS_CUDA
-struct mila_stream : Stream {};
-using AnyHandle = std::variant<CpuMemoryResource, Region<CpuMemoryResource>, CudaPinnedMemoryResource,
-                               CudaManagedMemoryResource, CudaDeviceMemoryResource, Region<CudaDeviceMemoryResource>>;
-#else
-struct mila_stream : StreamRef {};
-using AnyHandle = std::variant<CpuMemoryResource, Region<CpuMemoryResource>>;
-#endif
-
-struct mila_resource {
-    AnyHandle handle;
-};
-
 namespace {
 
 /// Reporting an error must need no memory.
@@ -64,12 +54,13 @@ template <class Action> mila_status onResource(const mila_resource* resource, co
     return guarded([&] { std::visit(action, given(resource, "resource").handle); });
 }
 
+constinit const StreamRef noStream;
+
 const StreamRef& streamOf(const mila_stream* stream) noexcept {
-    static const StreamRef none;
-    return stream != nullptr ? static_cast<const StreamRef&>(*stream) : none;
+    return stream != nullptr ? static_cast<const StreamRef&>(*stream) : noStream;
 }
 
-AnyHandle handleFor(mila_memory memory, [[maybe_unused]] int device) {
+Detail::ResourceForC handleFor(mila_memory memory, [[maybe_unused]] int device) {
     switch (memory) {
     case MILA_MEMORY_CPU:
         return CpuMemoryResource();
@@ -94,6 +85,14 @@ template <class T> AnyView bytesAt(T* start, std::size_t bytes, const mila_resou
     const auto kindOf = []<class R>(const R& /*handle*/) { return memoryKindOf<R>; };
     return {bytes != 0 ? &given(start, name) : start, ElementType::uint8,
             resource != nullptr ? std::visit(kindOf, resource->handle) : MemoryKind::cpu, bytes};
+}
+
+Progress reportingTo(mila_progress progress, void* context) {
+    return progress == nullptr ? Progress() : Detail::nowAndThen([=](std::size_t done, std::size_t total) {
+        if (progress(done, total, context) != 0) {
+            throw std::runtime_error("the progress function called it off");
+        }
+    });
 }
 
 } // namespace
@@ -215,15 +214,20 @@ mila_status mila_trim(const mila_resource* resource) {
     return onResource(resource, [](const auto& handle) { handle.trim(); });
 }
 
-mila_status mila_sleep(const mila_resource* resource, int discard_contents) {
+mila_status mila_sleep(const mila_resource* resource, int discard_contents, mila_progress progress, void* context) {
     return onResource(resource, [=](const PooledResource& handle) {
-        handle.sleep(discard_contents != 0 ? Contents::discard : Contents::save);
+        handle.sleep(discard_contents != 0 ? Contents::discard : Contents::save, reportingTo(progress, context));
     });
 }
 
-mila_status mila_wake(const mila_resource* resource, int keep_host_copy) {
+mila_status mila_wake(const mila_resource* resource, int keep_host_copy, mila_progress progress, void* context) {
     return onResource(resource, [=](const PooledResource& handle) {
-        handle.wake(keep_host_copy != 0 ? HostCopy::keep : HostCopy::release);
+        handle.wake(keep_host_copy != 0 ? HostCopy::keep : HostCopy::release, reportingTo(progress, context));
     });
+}
+
+mila_status mila_asleep(const mila_resource* resource, int* asleep) {
+    return onResource(resource,
+                      [=](const PooledResource& handle) { given(asleep, "asleep") = handle.asleep() ? 1 : 0; });
 }
 // NOLINTEND(readability-identifier-naming)

@@ -10,6 +10,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifndef MILA_API /* The library defines it, to export these. */
+#define MILA_API
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -26,10 +30,10 @@ typedef enum mila_status {
 } mila_status;
 
 /* The release, such as "0.1.8". */
-const char* mila_version(void);
+MILA_API const char* mila_version(void);
 
 /* The message of this thread's last call that failed. It holds until the next one fails. */
-const char* mila_last_error(void);
+MILA_API const char* mila_last_error(void);
 
 /* Devices */
 
@@ -41,26 +45,26 @@ typedef struct mila_device_info {
     size_t total_bytes;
 } mila_device_info;
 
-mila_status mila_device_count(int* count);
-mila_status mila_device_describe(int device, mila_device_info* info);
+MILA_API mila_status mila_device_count(int* count);
+MILA_API mila_status mila_device_describe(int device, mila_device_info* info);
 
 /* `attribute` is a `cudaDeviceAttr`. It fails for one that the device does not answer. */
-mila_status mila_device_attribute(int device, int attribute, int* value);
+MILA_API mila_status mila_device_attribute(int device, int attribute, int* value);
 
 /* Streams. Wherever one is taken, NULL stands for none: the call is then ordered with all work. */
 
 typedef struct mila_stream mila_stream;
 
-mila_status mila_stream_create(int device, mila_stream** stream);
+MILA_API mila_status mila_stream_create(int device, mila_stream** stream);
 
 /* For a `cudaStream_t` of yours, which must outlive the result. A null one is the device's legacy stream. */
-mila_status mila_stream_adopt(struct CUstream_st* handle, int device, mila_stream** stream);
+MILA_API mila_status mila_stream_adopt(struct CUstream_st* handle, int device, mila_stream** stream);
 
-struct CUstream_st* mila_stream_handle(const mila_stream* stream);
-mila_status mila_stream_synchronize(const mila_stream* stream);
+MILA_API struct CUstream_st* mila_stream_handle(const mila_stream* stream);
+MILA_API mila_status mila_stream_synchronize(const mila_stream* stream);
 
 /* The stream may be busy, and its blocks live. NULL is ignored, as it is by `mila_resource_close`. */
-void mila_stream_destroy(mila_stream* stream);
+MILA_API void mila_stream_destroy(mila_stream* stream);
 
 /* Resources: handles on the pools, and on regions of them. Blocks outlive the handle of a pool. */
 
@@ -73,31 +77,32 @@ typedef enum mila_memory {
 
 typedef struct mila_resource mila_resource;
 
-mila_status mila_resource_open(mila_memory memory, int device, mila_resource** resource);
+MILA_API mila_status mila_resource_open(mila_memory memory, int device, mila_resource** resource);
 
 /* A region of device or CPU memory. Once it is closed, its parent can free its remaining blocks. */
-mila_status mila_region_open(const mila_resource* parent, const char* name, mila_resource** region);
+MILA_API mila_status mila_region_open(const mila_resource* parent, const char* name, mila_resource** region);
 
-void mila_resource_close(mila_resource* resource);
+MILA_API void mila_resource_close(mila_resource* resource);
 
 /* For a size that a free does not know, and for no limit. */
 #define MILA_UNKNOWN_SIZE SIZE_MAX
 
 /* A block for work on the stream. */
-mila_status mila_allocate(const mila_resource* resource, size_t bytes, const mila_stream* stream, void** block);
+MILA_API mila_status mila_allocate(const mila_resource* resource, size_t bytes, const mila_stream* stream,
+                                   void** block);
 
 /* Frees a block after the work on the stream and on the block's own. A wrong free is reported on stderr, and ignored.
  */
-mila_status mila_free(const mila_resource* resource, void* block, size_t bytes, const mila_stream* stream);
+MILA_API mila_status mila_free(const mila_resource* resource, void* block, size_t bytes, const mila_stream* stream);
 
 /* Call it before another stream uses a block. */
-mila_status mila_record_use(const mila_resource* resource, const void* block, const mila_stream* stream);
+MILA_API mila_status mila_record_use(const mila_resource* resource, const void* block, const mila_stream* stream);
 
 /* Copies between the memories of two resources, or with NULL from or to any host memory. They may overlap.
  * As with your own kernels, a block of another stream needs `mila_record_use` first.
  */
-mila_status mila_copy(void* to, const mila_resource* to_resource, const void* from, const mila_resource* from_resource,
-                      size_t bytes, const mila_stream* stream);
+MILA_API mila_status mila_copy(void* to, const mila_resource* to_resource, const void* from,
+                               const mila_resource* from_resource, size_t bytes, const mila_stream* stream);
 
 typedef struct mila_statistics {
     size_t live_bytes;
@@ -110,14 +115,20 @@ typedef struct mila_statistics {
     uint64_t invalid_frees;
 } mila_statistics;
 
-mila_status mila_get_statistics(const mila_resource* resource, mila_statistics* statistics);
-mila_status mila_reset_peaks(const mila_resource* resource);
-mila_status mila_set_limit(const mila_resource* resource, size_t bytes);
-mila_status mila_trim(const mila_resource* resource);
+MILA_API mila_status mila_get_statistics(const mila_resource* resource, mila_statistics* statistics);
+MILA_API mila_status mila_reset_peaks(const mila_resource* resource);
+MILA_API mila_status mila_set_limit(const mila_resource* resource, size_t bytes);
+MILA_API mila_status mila_trim(const mila_resource* resource);
 
-/* Gives back every page and keeps the addresses, and the reverse. */
-mila_status mila_sleep(const mila_resource* resource, int discard_contents);
-mila_status mila_wake(const mila_resource* resource, int keep_host_copy);
+/* It is told the bytes done and in all, every 50 ms and at the end. A result other than 0 calls the work off. */
+typedef int (*mila_progress)(size_t done, size_t total, void* context);
+
+/* Gives back every page and keeps the addresses, and the reverse. `progress` may be NULL. */
+MILA_API mila_status mila_sleep(const mila_resource* resource, int discard_contents, mila_progress progress,
+                                void* context);
+MILA_API mila_status mila_wake(const mila_resource* resource, int keep_host_copy, mila_progress progress,
+                               void* context);
+MILA_API mila_status mila_asleep(const mila_resource* resource, int* asleep);
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,9 @@ project(MilaComputePython LANGUAGES CXX)
 
 set(MILA_COMPUTE_TORCH "" CACHE STRING "The folders of the builds of PyTorch that get a plug-in; by default, the user's")
 
+if(WIN32)
+  message(FATAL_ERROR "The Python package is for Linux alone. On Windows, use it under WSL")
+endif()
 if(NOT TARGET Mila::Compute)
   set(MILA_COMPUTE_MODULES OFF)
   add_subdirectory(../.. library)
@@ -28,8 +31,10 @@ function(mila_compute_add_part target kind)
 endfunction()
 
 file(GLOB core CONFIGURE_DEPENDS Core/*.cpp)
-mila_compute_add_part(_core MODULE ${core} Segments.cpp)
-target_link_libraries(_core PRIVATE Python::Module)
+mila_compute_add_part(core-objects OBJECT ${core} Segments.cpp)
+target_link_libraries(core-objects PUBLIC Python::Module MilaComputeCObjects)
+mila_compute_add_part(_core MODULE)
+target_link_libraries(_core PRIVATE core-objects MilaComputeCObjects)
 install(FILES mila_compute.pth DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
 
 if(NOT MILA_COMPUTE_TORCH)

@@ -13,7 +13,7 @@ namespace Mila::Python {
 class NamedRegions {
 public:
     static constexpr const char* processName = "PythonRegions";
-    using Resource = Dnn::Compute::CudaResource;
+    using Resource = Dnn::Compute::Region<Dnn::Compute::CudaDeviceMemoryResource>;
 
     /// A region for each device, which is made when it is first needed.
     class Named {
@@ -35,7 +35,7 @@ public:
     private:
         std::string name_;
         std::mutex mutex_;
-        std::map<int, Dnn::Compute::Region<Dnn::Compute::CudaDeviceMemoryResource>> regions_;
+        std::map<int, Resource> regions_;
     };
 
     static NamedRegions& instance() { return Dnn::Compute::Detail::processWide<NamedRegions>(); }

@@ -11,6 +11,7 @@ target_compile_definitions(MilaComputeTool PUBLIC MILA_COMPUTE_HAS_CUDA=$<BOOL:$
 
 add_executable(mila-compute Demo.cpp DemoEngine.cpp Main.cpp $<$<BOOL:${MilaCompute_HAS_KERNELS}>:NetworkOnGpu.cu>)
 target_link_libraries(mila-compute PRIVATE MilaComputeTool Mila::Compute CLI11::CLI11)
-set_source_files_properties(Main.cpp PROPERTIES COMPILE_OPTIONS -Og) # It only reads arguments.
+# It only reads arguments.
+set_source_files_properties(Main.cpp PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU,Clang>:-O0>)
 target_compile_definitions(mila-compute PRIVATE MILA_COMPUTE_VERSION="${PROJECT_VERSION}")
-set_target_properties(mila-compute PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin CXX_SCAN_FOR_MODULES OFF)
+set_target_properties(mila-compute PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin CXX_SCAN_FOR_MODULES OFF ${compileTogether})

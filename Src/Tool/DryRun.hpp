@@ -12,6 +12,7 @@ using namespace Dnn::Compute;
 class DryRun {
 public:
     explicit DryRun(std::size_t streams);
+    explicit DryRun(const Trace& trace) : DryRun(std::max(trace.timelines, trace.streams.size())) {}
 
     void* allocate(std::size_t bytes, std::size_t stream) { return allocateIn(pool_, bytes, *streams_[stream]); }
     void deallocate(void* pointer, std::size_t bytes, std::size_t stream) noexcept {

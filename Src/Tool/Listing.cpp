@@ -9,6 +9,9 @@ namespace Mila::Tool {
 
 using namespace Dnn::Compute;
 
+namespace {
+
+/// What the device's pool would hold with all the tensors loaded, by a dry run.
 std::size_t bytesOnGpu(const Checkpoint& checkpoint) {
     const DryRunMemoryResource dryRun;
     std::vector<AnyTensor> tensors;
@@ -17,6 +20,8 @@ std::size_t bytesOnGpu(const Checkpoint& checkpoint) {
     }
     return dryRun.statistics().peakHeldBytes;
 }
+
+} // namespace
 
 std::string checkpointAsText(const Checkpoint& checkpoint) {
     std::string text;

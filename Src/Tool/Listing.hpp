@@ -5,9 +5,6 @@
 
 namespace Mila::Tool {
 
-/// What the device's pool would hold with all the tensors loaded, by a dry run.
-std::size_t bytesOnGpu(const Dnn::Compute::Checkpoint& checkpoint);
-
 std::string checkpointAsText(const Dnn::Compute::Checkpoint& checkpoint);
 std::string checkpointAsJson(const Dnn::Compute::Checkpoint& checkpoint);
 

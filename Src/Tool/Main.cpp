@@ -17,9 +17,9 @@ namespace {
 enum Exit : std::uint8_t { yes, no, badInput };
 
 struct Arguments {
-    std::string file;
+    std::filesystem::path file;
     std::string memory;
-    std::string report;
+    std::filesystem::path report;
     std::optional<unsigned> passes;
     ReplayOptions replay{.dryRun = false, .limit = {}};
     bool namesDevice = false;
@@ -37,7 +37,7 @@ Exit runReplay(Arguments& arguments) {
     const ReplayResult result = replay(trace, arguments.replay);
     if (!arguments.report.empty()) {
         const std::string page =
-            reportPage(std::filesystem::path(arguments.file).filename().string(), trace, arguments.replay, result);
+            reportPage(Detail::System::textOf(arguments.file.filename()), trace, arguments.replay, result);
         Detail::System::File::toWrite(arguments.report).append(page);
     }
     fmt::print("{}", arguments.json ? replayAsJson(trace, result) : replayAsText(trace, result));
@@ -65,12 +65,15 @@ Exit runDevices(const Arguments& arguments) {
 Exit run(int argc, char** argv) {
     stopRecording(); // The environment may still name the very trace that is to be read.
     Arguments arguments;
+    const auto into = [](std::filesystem::path& path) {
+        return [&path](const std::string& text) { path = Detail::System::pathOf(text); };
+    };
     CLI::App app("MilaCompute's devices and memory pool, from the command line.", "mila-compute");
     app.set_version_flag("--version", MILA_COMPUTE_VERSION);
     app.require_subcommand(1);
 
     auto* replay = app.add_subcommand("replay", "Run a trace's allocations through the pool");
-    replay->add_option("trace", arguments.file, "A trace, or an RMM log")->required();
+    replay->add_option_function<std::string>("trace", into(arguments.file), "A trace, or an RMM log")->required();
     auto* dryRun = replay->add_flag("--dry-run", arguments.replay.dryRun,
                                     "Use addresses alone; the default where there is no GPU");
     const auto* device = replay->add_option("--device", arguments.replay.device, "The GPU to use")->excludes(dryRun);
@@ -81,24 +84,33 @@ Exit run(int argc, char** argv) {
         ->type_name("BYTES");
     replay->add_option("--memory", arguments.memory,
                        "Of a trace with several memories, the one whose name contains this");
-    replay->add_option("--report", arguments.report, "Write an HTML page on where the memory goes")->type_name("FILE");
+    replay
+        ->add_option_function<std::string>("--report", into(arguments.report),
+                                           "Write an HTML page on where the memory goes")
+        ->type_name("FILE");
     replay->add_flag("--json", arguments.json, "Print JSON");
 
     auto* devices = app.add_subcommand("devices", "Describe the GPUs");
-    devices->add_option("--from", arguments.file, "Read a snapshot that --json wrote")->type_name("FILE");
+    devices->add_option_function<std::string>("--from", into(arguments.file), "Read a snapshot that --json wrote")
+        ->type_name("FILE");
     devices->add_flag("--all", arguments.all, "Print every field and attribute");
     devices->add_flag("--json", arguments.json, "Print a snapshot");
 
     auto* listing = app.add_subcommand("checkpoint", "List a checkpoint's tensors, and say what they need on a GPU");
-    listing->add_option("path", arguments.file, "A safetensors file, an index of shards, or a model's folder")
+    listing
+        ->add_option_function<std::string>("path", into(arguments.file),
+                                           "A safetensors file, an index of shards, or a model's folder")
         ->required();
     listing->add_flag("--json", arguments.json, "Print JSON");
 
     auto* tour =
         app.add_subcommand("demo", "List devices and traits, train and serve small models, and replay a trace");
-    tour->add_option("trace", arguments.file, "The trace to replay")->required();
+    tour->add_option_function<std::string>("trace", into(arguments.file), "The trace to replay")->required();
 
     try {
+#ifdef _WIN32
+        argv = app.ensure_utf8(argv);
+#endif
         app.parse(argc, argv);
         arguments.namesDevice = device->count() != 0;
         if (*listing) {
@@ -113,7 +125,7 @@ Exit run(int argc, char** argv) {
     } catch (const CLI::ParseError& error) {
         return app.exit(error) == 0 ? yes : badInput;
     } catch (const std::invalid_argument& error) {
-        throw std::invalid_argument(fmt::format("{}: {}", arguments.file, error.what()));
+        throw std::invalid_argument(fmt::format("{}: {}", Detail::System::textOf(arguments.file), error.what()));
     }
 }
 

@@ -7,12 +7,6 @@
 #include <numeric>
 #include <random>
 
-#ifdef __CUDACC__
-#define MILA_DEMO_ANYWHERE __host__ __device__
-#else
-#define MILA_DEMO_ANYWHERE
-#endif
-
 namespace Mila::Tool {
 
 using namespace Dnn::Compute;
@@ -29,7 +23,7 @@ template <class R, class Finish> struct Product {
     TensorView<float, R, 2> out, a, b;
     Finish finish;
 
-    MILA_DEMO_ANYWHERE void operator()(std::size_t index) const {
+    MILA_COMPUTE_ANYWHERE void operator()(std::size_t index) const {
         const std::size_t row = index / out.extent(1);
         const std::size_t column = index % out.extent(1);
         float sum = 0;
@@ -42,21 +36,21 @@ template <class R, class Finish> struct Product {
 
 /// Column 0 is held at one, which gives the next layer its bias.
 struct Activate {
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t /*row*/, std::size_t column) const {
+    MILA_COMPUTE_ANYWHERE float operator()(float sum, std::size_t /*row*/, std::size_t column) const {
         return column == 0 ? 1 : std::tanh(sum);
     }
 };
 
 template <class R> struct Miss {
     TensorView<float, R, 2> wanted;
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
+    MILA_COMPUTE_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
         return sum - wanted(row, column);
     }
 };
 
 template <class R> struct ThroughActivation {
     TensorView<float, R, 2> activation;
-    MILA_DEMO_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
+    MILA_COMPUTE_ANYWHERE float operator()(float sum, std::size_t row, std::size_t column) const {
         return sum * (1 - activation(row, column) * activation(row, column));
     }
 };
@@ -66,7 +60,7 @@ template <class R> struct Descend {
     TensorView<float, R, 2> weights, velocity;
     float rate;
 
-    MILA_DEMO_ANYWHERE float operator()(float gradient, std::size_t row, std::size_t column) const {
+    MILA_COMPUTE_ANYWHERE float operator()(float gradient, std::size_t row, std::size_t column) const {
         const float next = 0.9F * velocity(row, column) - rate * gradient;
         weights(row, column) += next;
         return next;

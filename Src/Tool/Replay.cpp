@@ -132,7 +132,7 @@ ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
             return replayOn(gpu, name, trace, options);
         }
     }
-    DryRun dryRun(std::max(trace.timelines, trace.streams.size()));
+    DryRun dryRun(trace);
     return replayOn(dryRun, "dry run", trace, options);
 }
 

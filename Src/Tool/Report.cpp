@@ -22,7 +22,7 @@ struct Profile {
 
 Profile profile(const Trace& trace, const ReplayOptions& options) {
     Profile result;
-    DryRun run(std::max(trace.timelines, trace.streams.size()));
+    DryRun run(trace);
     run.pool().setLimit(options.limit ? options.limit : run.pool().limit());
     std::vector<void*> pointers(trace.blocks());
     std::size_t live = 0;

@@ -23,10 +23,11 @@ set_source_files_properties(BusyKernel.cu Rmm.cu Toolkit.cu PROPERTIES
 add_library(BusyKernel OBJECT BusyKernel.cu)
 target_link_libraries(BusyKernel PRIVATE fmt::fmt-header-only)
 
-mila_compute_add_program(bench-cpu Cpu.cpp)
+mila_compute_add_program(bench-cpu Cpu.cpp LINK Mila::ComputeC)
 mila_compute_add_program(bench-mila Mila.cpp LINK BusyKernel)
 mila_compute_add_program(bench-module Module.cpp LINK MilaComputeModules)
 set_target_properties(bench-module PROPERTIES CXX_SCAN_FOR_MODULES ON)
+mila_compute_add_program(bench-c C.cpp LINK Mila::ComputeC)
 mila_compute_add_program(bench-toolkit Toolkit.cu LINK BusyKernel)
 mila_compute_add_program(bench-transfers Transfers.cpp ../Support/Kernels.cu)
 mila_compute_add_program(bench-regions Regions.cpp ../Support/Kernels.cu)
@@ -38,7 +39,7 @@ mila_compute_add_program(bench-runtime Runtime.cpp)
 mila_compute_add_program(bench-tensors Tensors.cpp LINK MilaTorch ${TORCH_ROOT}/lib/libtorch_cpu.so ${dlpack})
 
 # The tests and examples that need a peer.
-mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp ../Interop/RealRmm.cpp LINK MilaRmm GTest::gmock_main)
+mila_compute_add_program(tests-rmm ../Tool/RealRmmLog.cpp ../Interop/RealRmm.cpp LINK MilaRmm TestSystem)
 set(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/Peers)
 mila_compute_add_program(example-Rmm ${examples}/Rmm.cpp LINK MilaRmm)
 mila_compute_add_program(example-Cublas ${examples}/Cublas.cpp LINK MilaCublas)

@@ -76,6 +76,10 @@ void benchCheckpoint(std::span<const std::string> arguments) {
     const double seconds = secondsOf([&] { weights = Checkpoint(arguments[2]).load(Device(), {.stream = stream}); });
     const double gigabytes = static_cast<double>(Checkpoint(arguments[2]).bytes()) / 1e9;
     if (arguments[0] == "load") {
+        TensorBuffer<char, CudaPinnedMemoryResource> host(gibi, {}, stream);
+        TensorBuffer<char, Device> card(gibi, {}, stream);
+        report("loading a checkpoint, GB/s", arguments[1], "the link",
+               gibi / 1e9 / secondsEach(1, [&] { copy(host, card, stream), stream.synchronize(); }));
         return report("loading a checkpoint, GB/s", arguments[1], "Mila", gigabytes / seconds);
     }
     report("saving a checkpoint, GB/s", arguments[1], "Mila",

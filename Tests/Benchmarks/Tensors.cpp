@@ -1,4 +1,4 @@
-// Strided copies, fills, DLPack and statistics, beside PyTorch's from C++.
+// Strided and converting copies, fills, caches, DLPack and statistics, beside PyTorch's from C++.
 #include <Benchmarks/Race.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Mila/Compute/Interop/DLPack.hpp>
@@ -74,6 +74,33 @@ template <class From, class To> void benchLayouts(const Races& races, const char
     }
 }
 
+template <class R> void benchConversion(const Races& races) {
+    TensorBuffer<float, R, 2> wide({races.side, races.side}, {}, *races.stream);
+    TensorBuffer<BFloat16, R, 2> narrow({races.side, races.side}, {}, *races.stream);
+    fill(wide, 0.3F);
+    const at::Tensor source = theirs(wide.view());
+    const at::Tensor target = at::empty_like(source, at::kBFloat16);
+    races.run("to bfloat16", [&] { copy(wide, narrow, *races.stream); }, [&] { target.copy_(source, true); });
+}
+
+/// A cache's life, beside PyTorch's `resize_`, which copies.
+void benchCache(const Stream& stream) {
+    for (const std::int64_t rows : {30, 3000}) {
+        const auto ours = [&] {
+            GrowingBuffer<float, Device, 2> cache(Shape(8192, 1024), stream);
+            std::ranges::for_each(std::array{rows / 3, rows / 2, rows},
+                                  [&](auto now) { cache.resize(static_cast<std::size_t>(now)); });
+        };
+        const auto peers = [&] {
+            const at::Tensor cache = at::empty({0, 1024}, at::kCUDA);
+            std::ranges::for_each(std::array{rows / 3, rows / 2, rows}, [&](auto now) { cache.resize_({now, 1024}); });
+        };
+        race(
+            "a growing cache", fmt::format("{} rows", rows), 20, [&] { stream.synchronize(); }, pair{"Mila", ours},
+            pair{"PyTorch", peers});
+    }
+}
+
 void benchDLPack(const Stream& stream) {
     using Buffer = TensorBuffer<float, Device, 2>;
     const Stream consumer;
@@ -108,11 +135,14 @@ void benchAll(int threads) {
     for (const std::size_t side : threads == 1 ? std::vector{32, 500, 4000} : std::vector{32, 1000}) {
         benchLayouts<Host, Host>({"on the host", side, &stream});
         benchLayouts<Device, Device>({"on the device", side, &stream});
+        benchConversion<Host>({"on the host", side, &stream});
+        benchConversion<Device>({"on the device", side, &stream});
         benchLayouts<Host, Device>({"between host and device", side, &stream}, " there");
         benchLayouts<Device, Host>({"between host and device", side, &stream}, " back");
         benchLayouts<Pinned, Device>({"between host and device", side, &stream}, " there, pinned");
         benchLayouts<Device, Pinned>({"between host and device", side, &stream}, " back, pinned");
     }
+    benchCache(stream);
     benchDLPack(stream);
     race("statistics", "of a device", 1000, nothing, pair{"Mila", [] { keep(Device().statistics()); }},
          pair{"PyTorch", [] { keep(c10::cuda::CUDACachingAllocator::getDeviceStats(0)); }});

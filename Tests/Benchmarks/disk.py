@@ -1,5 +1,6 @@
 """What the disk and the system's cache do with a checkpoint's files."""
 
+import functools
 import mmap
 import os
 import time
@@ -39,4 +40,20 @@ def cold_rate(folder: Path) -> float:
     for flags in (0, os.O_DIRECT):
         evict(folder)
         rates.append(read_rate(folder, flags))
+    return max(rates)
+
+
+def write_rate(path: Path, size: int) -> float:
+    """Write a file on several threads and wait for the disk. Return the better GB/s, through the cache or past it."""
+    buffer, rates = mmap.mmap(-1, CHUNK), []
+    buffer.write(os.urandom(CHUNK))
+    for flags in (0, os.O_DIRECT):
+        descriptor, start = os.open(path, os.O_WRONLY | os.O_CREAT | flags), time.perf_counter()
+        os.posix_fallocate(descriptor, 0, size)
+        with ThreadPoolExecutor(THREADS) as threads:
+            total = sum(threads.map(functools.partial(os.pwrite, descriptor, buffer), range(0, size, CHUNK)))
+        os.fsync(descriptor)
+        rates.append(total / 1e9 / (time.perf_counter() - start))
+        os.close(descriptor)
+        path.unlink()
     return max(rates)

@@ -1,4 +1,4 @@
-"""Runs the benchmarks of a bundle, and prints their tables. Exits with 1 if a target is missed."""
+"""Runs the benchmarks of a bundle, and prints their tables. Exits with 1 if a floor is missed."""
 
 import argparse
 import functools
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import disk
 from processes import Command, no_tables, run, run_in_turns
 
-from targets import Tables, misses
+from targets import AIMS, FLOORS, Tables, misses
 
 HERE = Path(__file__).resolve().parent
 TORCH_MODES = {
@@ -160,7 +160,7 @@ def prediction(tables: Tables, setup: Setup) -> None:
 
 def allocators(tables: Tables, setup: Setup) -> None:
     """Our other interfaces on the traces, and all allocators on threads."""
-    for name in ("mila", "module"):
+    for name in ("mila", "module", "c"):
         run(tables, setup.programs / f"bench-{name}", *setup.traces)
     for name in ("toolkit", "rmm"):
         run(tables, setup.programs / f"bench-{name}")
@@ -218,6 +218,8 @@ def checkpoints(tables: Tables, setup: Setup) -> None:
                 load = (*script, f"--row={name}", f"--folder={folder}", "load")
                 run_in_turns(tables, [Command((*load, f"--way={way}")) for way in ways])
             tables["loading a checkpoint, GB/s"][f"{row}, cold"]["the disk"] = disk.cold_rate(folder)
+            shutil.rmtree(folder)
+            tables["saving a checkpoint, GB/s"][row]["the disk"] = disk.write_rate(other, min(gibibytes, 4) << 30)
 
 
 def models(tables: Tables, _setup: Setup) -> None:
@@ -225,7 +227,7 @@ def models(tables: Tables, _setup: Setup) -> None:
 
 
 def cpu(tables: Tables, setup: Setup) -> None:
-    for name in ("glibc", "Mila", "mimalloc"):
+    for name in ("glibc", "Mila", "Mila C", "mimalloc"):
         run(tables, setup.programs / "bench-cpu", name)
     for trace in setup.traces:
         # A virtual machine is slow to give pages that nobody has touched lately, so the close pair runs twice.
@@ -298,8 +300,11 @@ def main() -> None:
         for title, rows in tables.items():
             show(title, rows)
     whole = set(arguments.only) == set(parts) and not arguments.allocators and not arguments.loads
-    missed = list(misses(tables, whole))
-    print("\n" + "\n".join(missed or ["Every target that these tables measure is met."]))
+    missed = list(misses(FLOORS, tables, whole))
+    for kind, lines in (("aim", list(misses(AIMS, tables, whole))), ("floor", missed)):
+        print(
+            "\n" + "\n".join([f"Missed {kind}, {line}" for line in lines] or [f"No {kind} is missed in these tables."])
+        )
     sys.exit(1 if missed or "failed" in tables else 0)
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks must show."""
+"""What the benchmarks must show, the floors, and what we work towards, the aims."""
 
 import functools
 import statistics
@@ -17,7 +17,7 @@ class Target(NamedTuple):
 
 
 def peers(row: Row) -> list[float]:
-    return [value for name, value in row.items() if not name.startswith("Mila")]
+    return [value for name, value in row.items() if not name.startswith(("Mila", "the link"))]
 
 
 def quicker(table: str, times: float, ours: str = "Mila", *rows: str) -> Target:
@@ -70,12 +70,13 @@ IN_PYTORCH = (
 )
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
-WAYS = ("module", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
+WAYS = ("module", "C", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
 FEATURES = (
     *("a scope of temporaries", "rmm::device_buffer", "a product with its workspace", "CuPy", "DLPack"),
     *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
+    "a growing cache",
 )
-TARGETS = [
+FLOORS = [
     Target("out of memory", "Mila fits", lambda row: not any(name.startswith("Mila") for name in row)),
     quicker("busy wall time, ms", 1),
     quicker("busy p99 of an allocation, us", 1),
@@ -176,10 +177,34 @@ TARGETS = [
 ]
 
 
-def misses(tables: Tables, whole: bool) -> Iterator[str]:
+AIMS = [
+    *(quicker(table, 10) for table in ("warm pair, ns", "busy pair, ns", "pair on each thread, ns")),
+    at_most("waste, %", 1),
+    at_most("busy held over live", 1.01),
+    at_most("job reserved over allocated", 1.01),
+    at_most("PyTorch reserved over allocated", 1.01),
+    *(quicker(f"converting on the {place}, us", 1.5) for place in ("host", "device")),
+    Target("a warm cache", "1 us", lambda row: row["us"] <= 1),
+    *(
+        Target(
+            table,
+            f"{ours} at {times}x {peer}",
+            functools.partial(at_least, ours, times, peer),
+            ("16 GiB in 290 tensors",),
+        )
+        for ours in ("Mila", "Mila Python")
+        for table, times, peer in (
+            ("loading a checkpoint, GB/s", 0.9, "the link"),
+            ("saving a checkpoint, GB/s", 1, "the disk"),
+        )
+    ),
+]
+
+
+def misses(targets: list[Target], tables: Tables, whole: bool) -> Iterator[str]:
     """Name each target that a table misses. A lack of figures is a miss too, if the run was the whole benchmark."""
     tables = {**tables, **summaries(tables)}
-    for target in TARGETS:
+    for target in targets:
         missed = []
         for name, row in tables.get(target.table, {}).items():
             if target.rows and name not in target.rows:
@@ -190,4 +215,4 @@ def misses(tables: Tables, whole: bool) -> Iterator[str]:
             except (KeyError, ValueError):
                 missed += [f"{name} (not measured)"] if whole else []
         if missed:
-            yield f"MISSED {target.table}: {target.claim}, on {', '.join(missed)}"
+            yield f"{target.table}: {target.claim}, on {', '.join(missed)}"

@@ -3,7 +3,7 @@
 
 #include <mila_compute.h>
 
-namespace {
+namespace InCudaInterfaceTest {
 
 using CInterface = GpuTest;
 using ResourceHandle = std::unique_ptr<mila_resource, decltype(&mila_resource_close)>;
@@ -66,14 +66,27 @@ TEST_F(CInterface, ARegionHasItsFiguresItsLimitAndItsSleep) {
     EXPECT_EQ(mila_allocate(region, kibi, nullptr, &block), MILA_OK);
     void* const first = block;
     expectError(mila_allocate(region, 4 * mebi, nullptr, &block), MILA_ERROR_OUT_OF_MEMORY, "weights");
-    EXPECT_EQ(mila_sleep(region, 0), MILA_OK);
+    int asleep = -1;
+    expectError(mila_sleep(
+                    region, 0, [](std::size_t, std::size_t, void*) { return 1; }, nullptr),
+                MILA_ERROR_OTHER, "called it off");
+    EXPECT_EQ(mila_asleep(region, &asleep), MILA_OK);
+    EXPECT_EQ(asleep, 0);
+    std::size_t left = 1;
+    const auto note = [](std::size_t done, std::size_t total, void* out) {
+        return *static_cast<std::size_t*>(out) = total - done, 0;
+    };
+    EXPECT_EQ(mila_sleep(region, 0, note, &left), MILA_OK);
+    EXPECT_EQ(left, 0U);
+    EXPECT_EQ(mila_asleep(region, &asleep), MILA_OK);
+    EXPECT_EQ(asleep, 1);
     expectError(mila_allocate(region, 1, nullptr, &block), MILA_ERROR_STATE, "asleep");
     EXPECT_EQ(block, first);
     mila_statistics figures{};
     EXPECT_EQ(mila_get_statistics(region, &figures), MILA_OK);
     EXPECT_EQ(std::pair(figures.live_bytes, figures.held_bytes), std::pair(kibi, std::size_t{0}));
     EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBytes, kibi);
-    EXPECT_EQ(mila_wake(region, 0), MILA_OK);
+    EXPECT_EQ(mila_wake(region, 0, nullptr, nullptr), MILA_OK);
     expectError(mila_region_open(region, "inner", &region), MILA_ERROR_ARGUMENT, "have regions");
     mila_resource_close(region);
     EXPECT_EQ(mila_free(device.get(), block, kibi, nullptr), MILA_OK);
@@ -88,4 +101,4 @@ TEST_F(CInterface, NamesTheArgumentThatIsNull) {
     EXPECT_EQ(CudaDeviceMemoryResource().statistics().liveBlocks, 0U);
 }
 
-} // namespace
+} // namespace InCudaInterfaceTest

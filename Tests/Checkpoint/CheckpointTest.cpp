@@ -1,12 +1,15 @@
 #include <Checkpoint/CheckpointSuite.hpp>
+#include <Mila/Compute/Platform/File.hpp>
 #include <Support/UserResources.hpp>
 
+#ifdef __linux__
 #include <fcntl.h>
 #include <sys/resource.h>
+#endif
 
 #include <csignal>
 
-namespace {
+namespace InCheckpointTest {
 
 using testing::ElementsAre;
 namespace fs = std::filesystem;
@@ -54,6 +57,7 @@ TEST(Checkpoint, ChecksEveryRequestBeforeItWritesAnything) {
     }
 }
 
+#ifdef __linux__
 TEST(Checkpoint, AColdFileGivesTheSameBytes) {
     const TemporaryFolder folder;
     const TensorMap model = randomModel(4, 9001);
@@ -63,6 +67,7 @@ TEST(Checkpoint, AColdFileGivesTheSameBytes) {
     close(file);
     expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), model);
 }
+#endif
 
 TEST(Saving, TakesStridedAndTiedTensorsAndRefusesWhatTheFormatLacks) {
     const TemporaryFolder folder;
@@ -107,6 +112,7 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
             saveCheckpoint(folder.path, randomModel(7), {.shardBytes = shardBytes, .progress = progress});
         };
         EXPECT_THROW(saveNew([](std::size_t, std::size_t) { throw std::range_error("called off"); }), std::range_error);
+#ifdef __linux__
         const auto onFullDisk = [&] {
             const rlimit little{mebi / 2, mebi / 2};
             std::signal(SIGXFSZ, SIG_IGN);
@@ -118,9 +124,9 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
             }
         };
         EXPECT_EXIT(onFullDisk(), testing::ExitedWithCode(0), "");
+#endif
         EXPECT_EQ(folder.names(), names);
-        EXPECT_EXIT(saveNew([](std::size_t, std::size_t) { std::raise(SIGKILL); }), testing::KilledBySignal(SIGKILL),
-                    "");
+        EXPECT_EXIT(saveNew([](std::size_t, std::size_t) { TestSystem::dieAbruptly(); }), TestSystem::diedAbruptly, "");
         expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), old);
         EXPECT_GT(folder.names().size(), names.size());
         saveNew({});
@@ -144,6 +150,21 @@ TEST(SavingFaults, ShardsThatAKilledOneLeftInNoIndexAreRemovedAndNoOthers) {
     EXPECT_THAT(folder.names(), ElementsAre(names[0], names[1], "model-mine.safetensors", names[2]));
 }
 
+TEST(Saving, TakesPathsInAnyScript) {
+    const TemporaryFolder folder;
+    const fs::path file = folder.path / u8"\u6a21\u578b \U0001F642" / u8"\u00e9\u0436.safetensors";
+    saveCheckpoint(file, randomModel(1), {.shardBytes = 2 * mebi});
+    expectSame(Checkpoint(file.parent_path()).load(MemoryKind::cpu), randomModel(1));
+    EXPECT_THAT([&] { return Checkpoint(file.parent_path() / "absent"); },
+                ThrowsMessage<std::system_error>(HasSubstr("\xE6\xA8\xA1\xE5\x9E\x8B")));
+
+    const fs::path trace = file.parent_path() / u8"\u0436";
+    const ScopedVariable variable("MILA_TEST_PATH", Detail::System::textOf(trace).c_str());
+    startRecording(Detail::System::environment("MILA_TEST_PATH"));
+    stopRecording();
+    EXPECT_GT(fs::file_size(trace), 0U);
+}
+
 TEST(Saving, RefusesTheTensorsOfADryRun) {
     const TemporaryFolder folder;
     saveCheckpoint(folder.path, randomModel(1));
@@ -152,6 +173,7 @@ TEST(Saving, RefusesTheTensorsOfADryRun) {
     expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), randomModel(1));
 }
 
+#ifdef __linux__
 TEST(Saving, KeepsAPrivateCheckpointPrivate) {
     const TemporaryFolder folder;
     const fs::path file = folder.path / "model.safetensors";
@@ -160,5 +182,6 @@ TEST(Saving, KeepsAPrivateCheckpointPrivate) {
     saveCheckpoint(file, randomModel(9));
     EXPECT_EQ(fs::status(file).permissions(), fs::perms::owner_read | fs::perms::owner_write);
 }
+#endif
 
-} // namespace
+} // namespace InCheckpointTest

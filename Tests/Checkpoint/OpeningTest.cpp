@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-namespace {
+namespace InOpeningTest {
 
 namespace fs = std::filesystem;
 
@@ -69,8 +69,8 @@ TEST(Opening, AnIndexStaysInItsFolderThoughLinksLeadOut) {
         write(folder / "model.safetensors.index.json",
               std::string("\xEF\xBB\xBF{\r\n\r\n\"weight_map\": {\"") + tensor + "\": \"" + shard + "\"}}\r\n");
     };
-    for (const std::string& outside :
-         std::vector<std::string>{"../blob", "x/../../blob", cache.path / "blob", R"(..\\blob)", ""}) {
+    for (const std::string& outside : std::vector<std::string>{
+             "../blob", "x/../../blob", (cache.path / "blob").generic_string(), R"(..\\blob)", ""}) {
         index(outside);
         expectRefused(folder, "index.json", "not within its folder");
     }
@@ -84,14 +84,14 @@ TEST(Opening, AnIndexStaysInItsFolderThoughLinksLeadOut) {
 
 TEST(Opening, AFolderNeedsExactlyOneCheckpoint) {
     const TemporaryFolder folder;
-    expectRefused(folder.path, folder.path, "no .safetensors file");
+    expectRefused(folder.path, folder.path.string(), "no .safetensors file");
     write(folder.path / "Adapter.SafeTensors", fileWith('{' + entry("a", "bf16", "4", "0,8") + "}  ", 8));
     EXPECT_EQ(Checkpoint(folder.path).at("a").type, ElementType::bfloat16);
     write(folder.path / "other.safetensors", sound);
     expectRefused(folder.path, "other.safetensors", "several");
     const TemporaryFolder shards;
     write(shards.path / "model-00001-of-00002.safetensors", sound);
-    expectRefused(shards.path, shards.path, "index is missing");
+    expectRefused(shards.path, shards.path.string(), "index is missing");
 }
 
 TEST(Opening, AFileWithRandomDamageLoadsOrIsRefused) {
@@ -119,4 +119,4 @@ TEST(Opening, AFileWithRandomDamageLoadsOrIsRefused) {
     EXPECT_GT(opened, 20);
 }
 
-} // namespace
+} // namespace InOpeningTest

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-namespace {
+namespace InCudaDevicePropsTest {
 
 using DeviceProps = GpuTest;
 using SimulatedProps = SimulationTest;
@@ -91,4 +91,4 @@ TEST_F(SimulatedProps, TheDeviceWithMostFreeMemoryIsFound) {
     EXPECT_TRUE(canAccessPeer(0, 1));
 }
 
-} // namespace
+} // namespace InCudaDevicePropsTest

@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-namespace {
+namespace InSnapshotTest {
 
 using Json = nlohmann::json;
 
@@ -97,4 +97,4 @@ TEST(Snapshot, ADeviceIsChosenByAPredicate) {
     EXPECT_EQ(findDevice(std::mem_fn(&CudaDeviceProps::supportsFp4), devices), std::nullopt);
 }
 
-} // namespace
+} // namespace InSnapshotTest

@@ -3,7 +3,7 @@
 
 #include <future>
 
-namespace {
+namespace InCudaCaptureFaults {
 
 using CaptureFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
@@ -256,4 +256,4 @@ TEST_F(CaptureFaults, AGraphWaitsForWhatABlocksEarlierLifeLeftQueuedOutsideIt) {
     EXPECT_TRUE(busy.gate.open());
 }
 
-} // namespace
+} // namespace InCudaCaptureFaults

@@ -4,7 +4,7 @@
 #include <future>
 #include <list>
 
-namespace {
+namespace InCudaGraphFaults {
 
 using GraphFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
@@ -199,4 +199,4 @@ TEST_F(GraphFaults, Scenario08_GraphsThatShareMemoryKeepItWhileItIsHeld) {
     expectOwnMemory(graphs.front(), Device(), stream);
 }
 
-} // namespace
+} // namespace InCudaGraphFaults

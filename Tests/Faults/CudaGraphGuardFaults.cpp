@@ -12,7 +12,7 @@ decltype(cuStreamEndCapture) cuStreamEndCapture_ptsz;
 decltype(cuGraphInstantiateWithParams) cuGraphInstantiateWithParams_ptsz;
 }
 
-namespace {
+namespace InCudaGraphGuardFaults {
 
 using GraphGuardFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
@@ -130,4 +130,4 @@ TEST_F(GraphGuardFaults, AGraphLaunchesWhileAnotherThreadWatchesItsStream) {
     EXPECT_EQ(riskyLaunches(), before);
 }
 
-} // namespace
+} // namespace InCudaGraphGuardFaults

@@ -4,8 +4,9 @@
 
 #include <future>
 
-namespace {
+namespace InCudaMeaningFaults {
 
+using FreshMeaningFaults = NeedsGpu;
 using MeaningFaults = GpuTest;
 using OtherDeviceFaults = SimulationTest;
 using Cpu = CpuMemoryResource;
@@ -32,7 +33,7 @@ struct Registered {
 
 /// Keeps a stream busy for a moment.
 struct Delay {
-    explicit Delay(const Stream& stream) : gate(stream.get()) {}
+    explicit Delay(const auto& stream) : gate(stream.get()) {}
 
     Gpu::Gate gate;
     std::future<bool> opener = std::async(
@@ -81,6 +82,28 @@ TEST_F(MeaningFaults, TheHostsWorkOnItFollowsTheStream) {
     afterWriting(3, [&] { std::async(std::launch::async, [&] { fill(host.view, 4); }).get(); });
     EXPECT_EQ(host.view(5, 5), 4);
 }
+
+#ifdef __linux__
+TEST_F(FreshMeaningFaults, AlsoWithoutAStreamBeforeTheLibraryHasUsedCuda) {
+    inFreshProcess([] {
+        if (Gpu::simulation() != nullptr) {
+            TestSystem::withPlugin("plugin-driver", "cuCtxGetCurrent", [](void* /*function*/) {});
+        }
+        const Registered host;
+        TensorBuffer<int, Cpu, 2> plain({kibi, kibi});
+        void* device = nullptr;
+        EXPECT_CUDA(cudaMalloc(&device, bytes));
+        const RawStream stream;
+        EXPECT_CUDA(cudaMemsetAsync(device, 1, bytes, stream.get()));
+        const Delay delay(stream);
+        EXPECT_CUDA(cudaMemcpyAsync(host.start, device, bytes, cudaMemcpyDefault, stream.get()));
+        EXPECT_FALSE(Detail::driverIsInUse());
+        copy(host.view, plain);
+        EXPECT_EQ(plain(5, 5), 0x01010101);
+        EXPECT_CUDA(cudaFree(device));
+    });
+}
+#endif
 
 TEST_F(MeaningFaults, AlsoWhereOnlyItsWholePagesAreRegistered) {
     const Stream stream;
@@ -140,4 +163,4 @@ TEST_F(OtherDeviceFaults, OneCallOpensAPoolToAllPeers) {
     EXPECT_TRUE(machine().reachable(block.data(), 0));
 }
 
-} // namespace
+} // namespace InCudaMeaningFaults

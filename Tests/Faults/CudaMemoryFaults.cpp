@@ -1,7 +1,7 @@
 // Running out of memory, and users' mistakes.
 #include <Support/Cuda.hpp>
 
-namespace {
+namespace InCudaMemoryFaults {
 
 using ExhaustionFaults = GpuTest;
 using MistakeFaults = GpuTest;
@@ -250,4 +250,4 @@ TEST_F(CheckingFaults, DISABLED_OverrunsABlock) {
     EXPECT_NE(cudaDeviceSynchronize(), cudaSuccess);
 }
 
-} // namespace
+} // namespace InCudaMemoryFaults

@@ -1,7 +1,7 @@
 // Memory that passes between busy streams, along the order that the program has or that the limit forces.
 #include <Support/Cuda.hpp>
 
-namespace {
+namespace InCudaOrderFaults {
 
 using OrderFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
@@ -121,4 +121,4 @@ TEST_F(OrderFaults, ARequestThatCannotFitFailsBeforeAnythingIsMapped) {
     EXPECT_EQ(Device().statistics().driverCalls, calls);
 }
 
-} // namespace
+} // namespace InCudaOrderFaults

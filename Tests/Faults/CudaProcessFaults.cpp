@@ -1,13 +1,14 @@
 #include <Mila/Compute/Platform/Limits.hpp>
 #include <Support/Cuda.hpp>
 
-#include <dlfcn.h>
+#ifdef __linux__
 #include <sys/resource.h>
 #include <sys/wait.h>
+#endif
 
 #include <thread>
 
-namespace {
+namespace InCudaProcessFaults {
 
 using ProcessFaults = NeedsGpu;
 using MachineFaults = NeedsSimulation;
@@ -189,6 +190,7 @@ TEST_F(LifetimeFaults, Scenario15_BuffersOutliveTheirResource) {
     EXPECT_EQ(Device().statistics().liveBytes, buffer.bytes());
 }
 
+#ifdef __linux__
 TEST_F(ProcessFaults, Scenario16_AForkedChildHasCpuMemoryAndIsRefusedTheGpu) {
     inFreshProcess([] {
         std::optional<Stream> stream(std::in_place);
@@ -275,6 +277,7 @@ TEST_F(ProcessFaults, UnderALimitOnAddressesStreamsLeaveTheProgramItsRoom) {
         EXPECT_GT(Detail::System::addressRoom(), room - 4 * gibi);
     });
 }
+#endif
 
 TEST_F(ProcessFaults, AStreamThatOutlivesAResetIsNeverAsked) {
     inFreshProcess([] {
@@ -310,13 +313,14 @@ TEST_F(ProcessFaults, Scenario17_AfterAResetNoStaleAddressIsHandedOut) {
 }
 
 TEST_F(LifetimeFaults, Scenario18_SharedObjectsShareOnePool) {
-    void* plugin = dlopen(besideTests(Gpu::simulation() != nullptr ? "plugin-simulated.so" : "plugin-gpu.so").c_str(),
-                          RTLD_NOW | RTLD_LOCAL);
-    ASSERT_NE(plugin, nullptr) << dlerror();
-    const auto allocate = reinterpret_cast<void* (*)(bool, std::size_t)>(dlsym(plugin, "allocateInPlugin"));
-    void* onDevice = allocate(true, 1234);
-    void* onCpu = allocate(false, 4321);
-    dlclose(plugin);
+    void* onDevice = nullptr;
+    void* onCpu = nullptr;
+    TestSystem::withPlugin(Gpu::simulation() != nullptr ? "plugin-simulated" : "plugin-gpu", "allocateInPlugin",
+                           [&](void* function) {
+                               const auto allocate = reinterpret_cast<void* (*)(bool, std::size_t)>(function);
+                               onDevice = allocate(true, 1234);
+                               onCpu = allocate(false, 4321);
+                           });
     EXPECT_EQ(Device().statistics().liveBytes, 1234U);
     EXPECT_EQ(CpuMemoryResource().statistics().liveBytes, 4321U);
     Device().deallocate(onDevice, 1234);
@@ -365,4 +369,4 @@ TEST_F(ProcessFaults, Scenario29_AKernelsFaultIsNamedAndDestructorsEnd) {
     });
 }
 
-} // namespace
+} // namespace InCudaProcessFaults

@@ -2,7 +2,7 @@
 #include <Support/Cuda.hpp>
 #include <Support/ScarceMemory.hpp>
 
-namespace {
+namespace InCudaRecordFaults {
 
 using RecordFaults = SimulationTest;
 using Device = CudaDeviceMemoryResource;
@@ -56,4 +56,4 @@ TEST_F(RecordFaults, NothingIsLostWhicheverAllocationFails) {
     }
 }
 
-} // namespace
+} // namespace InCudaRecordFaults

@@ -3,7 +3,7 @@
 #include <Support/Cuda.hpp>
 #include <Support/OtherProcess.hpp>
 
-namespace {
+namespace InCudaSharingFaults {
 
 using SharingFaults = GpuTest;
 using FreshSharingFaults = NeedsGpu;
@@ -309,6 +309,7 @@ TEST_F(SharingFaults, ABadTokenGetsItsCause) {
     EXPECT_THAT(opening(token), failsWith(Cause::stale, "its export has ended"));
 }
 
+#ifdef __linux__
 TEST_F(SharingFaults, AnotherUserIsNotServed) {
     if (geteuid() != 0) {
         GTEST_SKIP() << "only root can act as another user";
@@ -348,5 +349,6 @@ TEST_F(FreshSharingFaults, NothingListensBeforeTheFirstExportOrInAForkedChild) {
         EXPECT_EQ(status, 0);
     });
 }
+#endif
 
-} // namespace
+} // namespace InCudaSharingFaults

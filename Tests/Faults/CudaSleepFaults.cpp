@@ -3,7 +3,7 @@
 #include <Support/ScarceMemory.hpp>
 #include <Tool/Replay.hpp>
 
-namespace {
+namespace InCudaSleepFaults {
 
 using SleepFaults = GpuTest;
 using SimulatedSleepFaults = SimulationTest;
@@ -239,4 +239,4 @@ TEST_F(SimulatedSleepFaults, AFailureOfAnyHostAllocationLosesNoByte) {
         20);
 }
 
-} // namespace
+} // namespace InCudaSleepFaults

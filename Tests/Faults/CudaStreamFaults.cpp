@@ -3,7 +3,7 @@
 
 #include <future>
 
-namespace {
+namespace InCudaStreamFaults {
 
 using StreamFaults = GpuTest;
 using Device = CudaDeviceMemoryResource;
@@ -276,4 +276,4 @@ TEST_F(StreamFaults, Scenario10_AStandardFreeWaitsForNonBlockingStreams) {
     EXPECT_TRUE(busy.gate.open());
 }
 
-} // namespace
+} // namespace InCudaStreamFaults

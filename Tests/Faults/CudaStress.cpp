@@ -5,7 +5,7 @@
 #include <future>
 #include <list>
 
-namespace {
+namespace InCudaStress {
 
 struct Block {
     const CudaResource* resource;
@@ -177,4 +177,4 @@ TEST_F(StressFaults, NoByteIsWrongAndAllMemoryGoesBack) {
                 CudaDeviceMemoryResource().statistics().peakHeldBytes);
 }
 
-} // namespace
+} // namespace InCudaStress

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-namespace {
+namespace InCudaWaitFaults {
 
 using WaitFaults = GpuTest;
 using LeakFaults = GpuTest;
@@ -132,4 +132,4 @@ TEST_F(LeakFaults, WhatOneRawStreamFreesServesTheNext) {
     EXPECT_LE(Device().statistics().peakHeldBytes, 2 * Device().statistics().peakLiveBytes);
 }
 
-} // namespace
+} // namespace InCudaWaitFaults

@@ -5,7 +5,7 @@
 
 #define DRIVER(name, ...) ASSERT_EQ(unlinked<decltype(name)>(#name, 12050)(__VA_ARGS__), CUDA_SUCCESS)
 
-namespace {
+namespace InGreenContextTest {
 
 using Device = CudaDeviceMemoryResource;
 constexpr std::size_t bytes = BusyBlock::bytes;
@@ -101,4 +101,4 @@ TEST_F(OtherContextFaults, ItsStreamsAreRefusedAndItsHostFunctionsHaveTheirOwnTh
     DRIVER(cuCtxDestroy, other);
 }
 
-} // namespace
+} // namespace InGreenContextTest

@@ -4,6 +4,6 @@
 
 using namespace Mila::Dnn::Compute;
 
-extern "C" [[gnu::visibility("default")]] void* allocateInPlugin(bool onDevice, std::size_t bytes) {
+extern "C" MILA_COMPUTE_EXPORT void* allocateInPlugin(bool onDevice, std::size_t bytes) {
     return onDevice ? CudaDeviceMemoryResource().allocate(bytes) : CpuMemoryResource().allocate(bytes);
 }

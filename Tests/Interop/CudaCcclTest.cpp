@@ -3,7 +3,7 @@
 #include <Mila/Compute/Interop/Mdspan.hpp>
 #include <Support/Cuda.hpp>
 
-namespace {
+namespace InCudaCcclTest {
 
 using Cccl = GpuTest;
 
@@ -37,4 +37,4 @@ TEST_F(Cccl, AViewIsAnMdspanAndBack) {
     EXPECT_EQ(fromMdspan<CpuMemoryResource>(span).strides(), Shape(1, 3));
 }
 
-} // namespace
+} // namespace InCudaCcclTest

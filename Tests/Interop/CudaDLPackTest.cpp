@@ -4,7 +4,7 @@
 
 #include <future>
 
-namespace {
+namespace InCudaDLPackTest {
 
 using DLPack = GpuTest;
 using DLPackFaults = GpuTest;
@@ -265,4 +265,4 @@ TEST_F(DLPackFaults, Scenario31_TheConsumersStreamWaitsForTheProducersKernel) {
     exported->deleter(exported);
 }
 
-} // namespace
+} // namespace InCudaDLPackTest

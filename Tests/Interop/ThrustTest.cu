@@ -5,7 +5,7 @@
 #include <thrust/sequence.h>
 #include <thrust/sort.h>
 
-namespace {
+namespace InThrustTest {
 
 using Thrust = GpuTest;
 
@@ -21,4 +21,4 @@ TEST_F(Thrust, AVectorAndASortsTemporariesComeFromThePool) {
     EXPECT_EQ(keys[41], 42);
 }
 
-} // namespace
+} // namespace InThrustTest

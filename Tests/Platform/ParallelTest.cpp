@@ -3,9 +3,11 @@
 
 #include <future>
 #include <latch>
+#ifdef __linux__
 #include <sys/wait.h>
+#endif
 
-namespace {
+namespace InParallelTest {
 
 using Detail::forEachOnThreads;
 using Detail::runOnThreads;
@@ -58,6 +60,7 @@ TEST(Parallel, AHelpersFailureReachesTheCaller) {
     EXPECT_TRUE(failed);
 }
 
+#ifdef __linux__
 TEST(Parallel, AForkedChildHasHelpersOfItsOwn) {
     meet(4);
     if (fork() == 0) {
@@ -69,5 +72,6 @@ TEST(Parallel, AForkedChildHasHelpersOfItsOwn) {
     wait(&status);
     EXPECT_EQ(status, 0);
 }
+#endif
 
-} // namespace
+} // namespace InParallelTest

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-namespace {
+namespace InPerThreadTest {
 
 TEST(PerThread, IsEachThreadsOwnAndNullOnceDestroyed) {
     *Detail::perThread<int>() = 7;
@@ -17,4 +17,4 @@ TEST(PerThread, IsEachThreadsOwnAndNullOnceDestroyed) {
     EXPECT_EQ(*Detail::perThread<int>(), 7);
 }
 
-} // namespace
+} // namespace InPerThreadTest

@@ -1,13 +1,9 @@
 #include <Mila/Compute/Platform/SharedPages.hpp>
 #include <Support/Basics.hpp>
 
-#include <sys/mman.h>
-
-namespace {
+namespace InSharedPagesTest {
 
 const std::size_t pageBytes = Detail::System::pageBytes();
-
-bool isMapped(std::byte* address) { return msync(address, pageBytes, MS_ASYNC) == 0; }
 
 TEST(SharedPages, RunsKeepTheirBytesWhileTheirNeighboursComeAndGo) {
     std::mt19937_64 random(1);
@@ -37,8 +33,8 @@ TEST(SharedPages, RunsKeepTheirBytesWhileTheirNeighboursComeAndGo) {
         giveOne();
     }
     for (const auto run : last) {
-        EXPECT_FALSE(isMapped(run.data()) || isMapped(&run.back() + 1 - pageBytes));
+        EXPECT_FALSE(TestSystem::isMapped(run.data()) || TestSystem::isMapped(&run.back() + 1 - pageBytes));
     }
 }
 
-} // namespace
+} // namespace InSharedPagesTest

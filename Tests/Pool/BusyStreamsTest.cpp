@@ -3,7 +3,7 @@
 #include <Support/VirtualDevice.hpp>
 #include <Tool/Replay.hpp>
 
-namespace {
+namespace InBusyStreamsTest {
 
 /// One kernel on eight temporaries.
 void step(VirtualDevice& device, std::size_t stream, std::size_t depth) {
@@ -222,4 +222,4 @@ TEST(DryRun, GivesTheFootprintOfARecordedBusyProgram) {
     expectPredicted(3, [](VirtualDevice& device) { pipeline(device, 300); });
 }
 
-} // namespace
+} // namespace InBusyStreamsTest

@@ -2,7 +2,7 @@
 #include <Support/Basics.hpp>
 #include <Support/Timelines.hpp>
 
-namespace {
+namespace InEdgesTest {
 
 /// Addresses alone. It ends a call that keeps reserving.
 class CountingSource final : public PageSource {
@@ -70,4 +70,4 @@ TEST(PoolEdges, ALaneDoesNotChangeHandsDuringACall) {
     EXPECT_THAT(busy, AllOf(testing::NotNull(), testing::Ne(block)));
 }
 
-} // namespace
+} // namespace InEdgesTest

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-namespace {
+namespace InLendingTest {
 
 /// Three streams take turns. Each makes and frees temporaries, and keeps one block until its next turn.
 class TakingTurns : public testing::TestWithParam<unsigned> {
@@ -117,4 +117,4 @@ TEST(CallsWithoutAStream, ThreadsThatMeetMoveApartAndLeaveTheirLaneToTheNext) {
     EXPECT_EQ(pool.heldBytes(), 0U);
 }
 
-} // namespace
+} // namespace InLendingTest

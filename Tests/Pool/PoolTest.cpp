@@ -3,7 +3,7 @@
 
 #include <thread>
 
-namespace {
+namespace InPoolTest {
 
 TEST(Pool, StitchesFreePagesInsteadOfGrowing) {
     Mila::Tool::DryRun run(1);
@@ -101,4 +101,4 @@ TEST(BiasedLock, ExcludesOtherThreadsWhileItIsBiased) {
     EXPECT_EQ(count, 2'000'300);
 }
 
-} // namespace
+} // namespace InPoolTest

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-namespace {
+namespace InPropertyTest {
 
 using Layout = PageSource::Layout;
 using Detail::Span;
@@ -271,4 +271,4 @@ INSTANTIATE_TEST_SUITE_P(Seeded, PoolProperties,
                                                           Setting{.granularity = 64 * kibi, .limited = true}),
                                           testing::Range(1, 7)));
 
-} // namespace
+} // namespace InPropertyTest

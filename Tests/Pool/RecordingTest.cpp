@@ -4,10 +4,12 @@
 #include <Tool/Trace.hpp>
 
 #include <csignal>
+#ifdef __linux__
 #include <sys/resource.h>
 #include <sys/wait.h>
+#endif
 
-namespace {
+namespace InRecordingTest {
 
 using namespace Mila::Tool;
 
@@ -57,9 +59,9 @@ TEST(Recording, ByTheEnvironmentSurvivesACrash) {
     const auto crash = [&] {
         std::remove(file.path.c_str());
         const TensorBuffer<char, CpuMemoryResource> buffer(12345);
-        std::raise(SIGKILL);
+        TestSystem::dieAbruptly();
     };
-    EXPECT_EXIT(crash(), testing::KilledBySignal(SIGKILL), "");
+    EXPECT_EXIT(crash(), TestSystem::diedAbruptly, "");
     EXPECT_EQ(readTrace(file.path).events.at(0).bytes, 12345U);
 }
 
@@ -83,6 +85,7 @@ TEST(Recording, HasEachThreadsEventInTheFileWhenItsCallReturns) {
     EXPECT_EQ(readTrace(file.path).events.size(), 2 * threads * each);
 }
 
+#ifdef __linux__
 TEST(Recording, EndsWithAFullDiskAndLeavesAWholeTrace) {
     const auto fillDisk = [] {
         const TemporaryFile file;
@@ -140,6 +143,7 @@ TEST(Recording, LeavesOutAForkedChild) {
     stopRecording();
     EXPECT_EQ(readTrace(file.path).allocations(), 1U);
 }
+#endif
 
 TEST(Recording, DoesNotEmptyAFileThatAnotherIsWriting) {
     const TemporaryFile file;
@@ -148,7 +152,7 @@ TEST(Recording, DoesNotEmptyAFileThatAnotherIsWriting) {
     startRecording(file.path);
     stopRecording();
     EXPECT_EQ(readFile(file.path, mebi), "theirs");
-    EXPECT_TRUE(std::filesystem::remove(file.path + "." + std::to_string(getpid())));
+    EXPECT_TRUE(std::filesystem::remove(file.path + "." + std::to_string(Detail::System::processNumber())));
 }
 
 TEST(Recording, NamesAFileThatCannotBeWritten) {
@@ -156,4 +160,4 @@ TEST(Recording, NamesAFileThatCannotBeWritten) {
                 ThrowsMessage<std::system_error>(HasSubstr("/no/such/folder/trace")));
 }
 
-} // namespace
+} // namespace InRecordingTest

@@ -1,6 +1,6 @@
 #include <Support/Basics.hpp>
 
-namespace {
+namespace InSharingPolicyTest {
 
 /// What lanes keep after two threads have borrowed in turn, on streams that are always found idle.
 std::size_t keptSizeAfterLoans(bool interleaved) {
@@ -26,4 +26,4 @@ TEST(SharingPolicy, ThreadsThatTakeTurnsGoOnSharing) {
     EXPECT_EQ(keptSizeAfterLoans(false), Detail::Tuning::smallBytes);
 }
 
-} // namespace
+} // namespace InSharingPolicyTest

@@ -3,7 +3,7 @@
 
 #include <future>
 
-namespace {
+namespace InThreadsTest {
 
 TEST(Threads, BlocksOfAllSizesOutliveTheirThreadsAndKeepTheirBytes) {
     const CpuMemoryResource resource;
@@ -42,4 +42,4 @@ TEST(Threads, BlocksOfAllSizesOutliveTheirThreadsAndKeepTheirBytes) {
     EXPECT_EQ(resource.statistics().invalidFrees, before.invalidFrees);
 }
 
-} // namespace
+} // namespace InThreadsTest

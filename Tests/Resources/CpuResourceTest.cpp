@@ -4,7 +4,7 @@
 
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu, EveryResource, Backend<CpuMemoryResource>, );
 
-namespace {
+namespace InCpuResourceTest {
 
 TEST(CpuResource, ServesTheDestructorsOfThreadLocals) {
     std::jthread([] {
@@ -175,4 +175,4 @@ TEST(DryRunResource, GivesTheFootprintOfModelCodeWithoutTouchingMemory) {
     EXPECT_EQ(resource.statistics().liveBytes, 80 * gibi);
 }
 
-} // namespace
+} // namespace InCpuResourceTest

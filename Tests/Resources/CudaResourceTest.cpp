@@ -8,7 +8,7 @@ using CudaBackends =
                    Backend<CudaManagedMemoryResource, GpuTest>>;
 INSTANTIATE_TYPED_TEST_SUITE_P(Cuda, EveryResource, CudaBackends, );
 
-namespace {
+namespace InCudaResourceTest {
 
 /// A user's plain `cudaMalloc` back end, which notes the device that was current.
 struct MallocResource {
@@ -28,12 +28,13 @@ struct MallocResource {
     int seen = -1;
 };
 
-} // namespace
+} // namespace InCudaResourceTest
 
 template <>
-struct Mila::Dnn::Compute::MemoryResourceTraits<MallocResource> : MemoryResourceTraits<CudaDeviceMemoryResource> {};
+struct Mila::Dnn::Compute::MemoryResourceTraits<InCudaResourceTest::MallocResource>
+    : MemoryResourceTraits<CudaDeviceMemoryResource> {};
 
-namespace {
+namespace InCudaResourceTest {
 
 using DeviceResource = GpuTest;
 using SimulatedResource = SimulationTest;
@@ -195,4 +196,4 @@ TEST_F(SimulatedResource, TheTraitsBindAUsersBackEndToItsDevice) {
     EXPECT_EQ(current, 0);
 }
 
-} // namespace
+} // namespace InCudaResourceTest

@@ -3,12 +3,14 @@
 #include <Support/Basics.hpp>
 #include <Tool/Report.hpp>
 
+#ifdef __linux__
 #include <sys/resource.h>
 #include <sys/wait.h>
+#endif
 
 #include <future>
 
-namespace {
+namespace InRegionTest {
 
 using DryRun = DryRunMemoryResource;
 using Cpu = CpuMemoryResource;
@@ -256,6 +258,7 @@ TEST(Sleep, ProgressRisesToTheEndAndCanCallItOff) {
     EXPECT_EQ(std::count(block.data(), block.data() + block.size(), 9), 40 * mebi);
 }
 
+#ifdef __linux__
 TEST(Sleep, WithoutHostMemoryItThrowsAndLosesNothing) {
     inFreshProcess([] {
         const Region<Cpu> region("large");
@@ -287,6 +290,7 @@ TEST(Sleep, AForkedChildFindsARegionThatWasFallingAsleepAwake) {
     region.sleep(Contents::save, [&](auto... /*bytes*/) { std::thread(forkNow).join(); });
     EXPECT_EQ(status, 0);
 }
+#endif
 
 TEST(Sleep, APlanKeepsExactlyWhatIsNoHole) {
     for (unsigned seed = 0; seed < 300; ++seed) {
@@ -395,4 +399,4 @@ TEST(Region, ATraceReplaysItsFootprintAndTheReportNamesIt) {
     EXPECT_THAT(Mila::Tool::reportPage("", trace, {}, result), HasSubstr("<td>&#60;first&#62;<td>61.00 MiB"));
 }
 
-} // namespace
+} // namespace InRegionTest

@@ -1,7 +1,6 @@
 // The simulated process, its contexts, and failures.
+#include <Mila/Compute/Platform/System.hpp>
 #include <SimulatedCuda/Machine.hpp>
-
-#include <pthread.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -45,7 +44,7 @@ Device& current() {
 
 void Machine::start() {
     if (!std::exchange(started, true)) {
-        pthread_atfork(nullptr, nullptr, [] { machine().forked = true; });
+        Mila::Dnn::Compute::Detail::System::onFork(nullptr, nullptr, [] { machine().forked = true; });
         std::atexit([] {
             const Unobserved unobserved;
             std::unique_lock lock(machine().mutex, std::defer_lock);

@@ -1,79 +1,40 @@
 // Simulated memory, and copies.
 #include <Mila/Compute/Sharing/Signals.hpp>
+#include <SimulatedCuda/Backing.hpp>
 #include <SimulatedCuda/Machine.hpp>
-
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 
 namespace Simulated {
 namespace {
 
-using Mila::Dnn::Compute::Detail::roundUp;
 using Mila::Dnn::Compute::Detail::toAddress;
 using Mila::Dnn::Compute::Detail::toPointer;
-using Mila::Dnn::Compute::Detail::System::Descriptor;
 using Kind = Region::Kind;
 
-constexpr int anonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-
-/// All devices' physical memory. A page's handle is its offset, which is never used again.
-int physicalMemory() {
-    static const int file = [] {
-        const int made = memfd_create("simulated-gpu", MFD_CLOEXEC);
-        require(ftruncate(made, off_t{1} << 60) == 0, "the system has no shared memory");
-        return made;
-    }();
-    return file;
-}
-
-/// What an exported descriptor's file holds. It lies behind the page's own bytes, and the descriptor's position is
-/// there.
-struct Exported {
-    std::uint64_t offset;
-    std::size_t bytes;
-    int device;
-};
-
 struct Page {
-    Page(std::size_t size, Device& owner) : offset(machine().nextId++ * 2 * deviceBytes), bytes(size), device(&owner) {
-        device->used += bytes;
+    Page(std::size_t bytes, Device& device) : backing({machine().nextId++, bytes, device.ordinal}), counter(&device) {
+        device.used += bytes;
     }
 
     /// Another process's page, which that one counts.
-    Page(const Exported& page, Descriptor from)
-        : offset(page.offset), bytes(page.bytes), device(&machine().devices.at(static_cast<std::size_t>(page.device))),
-          file(std::move(from)), shared(true) {}
+    explicit Page(Descriptor file) : backing(std::move(file)) {}
 
     Page(const Page&) = delete;
     Page& operator=(const Page&) = delete;
 
     ~Page() {
-        device->used -= imported ? 0 : bytes;
-        if (!shared) {
-            fallocate(physicalMemory(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-                      static_cast<off_t>(bytes));
+        if (counter != nullptr) {
+            counter->used -= backing.label().bytes;
         }
     }
 
-    std::uint64_t offset;
-    std::size_t bytes;
-    Device* device;
-    Descriptor file; ///< An imported page's, until it is mapped.
-    bool shared = false; ///< Another process may have it, so its bytes stay.
-    bool imported = shared;
+    PageBacking backing;
+    Device* counter = nullptr;
 };
 
-std::uintptr_t mapAligned(std::size_t bytes, int protection) {
-    bytes = roundUp(bytes, pageBytes);
-    void* raw = mmap(nullptr, bytes + pageBytes, protection, anonymous, -1, 0);
-    require(raw != MAP_FAILED, "the system has no address space left");
-    const std::uintptr_t start = roundUp(toAddress(raw), pageBytes);
-    munmap(raw, start - toAddress(raw));
-    munmap(toPointer(start + bytes), toAddress(raw) + pageBytes - start);
-    return start;
+PageBacking& backingOf(CUmemGenericAllocationHandle handle) {
+    return static_cast<Page*>(machine().pages.at(handle).get())->backing;
 }
 
 template <class Out> CUresult allocate(Out* out, std::size_t bytes, Kind kind) {
@@ -85,7 +46,7 @@ template <class Out> CUresult allocate(Out* out, std::size_t bytes, Kind kind) {
             return CUDA_ERROR_OUT_OF_MEMORY;
         }
         (kind == Kind::device ? current().used : machine().hostBytes) += bytes;
-        const std::uintptr_t address = mapAligned(bytes, PROT_READ | PROT_WRITE);
+        const std::uintptr_t address = takeAddresses(bytes, true);
         machine().regions.emplace(address, Region{kind, bytes, current().ordinal, {}, nullptr});
         *out = std::bit_cast<Out>(address);
         return CUDA_SUCCESS;
@@ -108,19 +69,16 @@ CUresult release(std::uintptr_t address) {
 }
 
 CUresult mapPage(CUdeviceptr address, std::size_t bytes, CUmemGenericAllocationHandle handle) {
-    auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
+    PageBacking& page = backingOf(handle);
     const auto range = std::prev(machine().reservations.upper_bound(address));
-    require(bytes == page.bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second,
+    require(bytes == page.label().bytes && address % pageBytes == 0 && address + bytes <= range->first + range->second,
             "a page must be mapped whole, within a reservation");
     const auto next = machine().regions.lower_bound(address);
     require(machine().regionOf(address) == nullptr &&
                 (next == machine().regions.end() || next->first >= address + bytes),
             "two mappings overlap");
-    require(mmap(toPointer(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED,
-                 page.imported ? page.file.get() : physicalMemory(), static_cast<off_t>(page.offset)) != MAP_FAILED,
-            "the system has no mappings left");
-    page.file = Descriptor();
-    machine().regions.emplace(address, Region{Kind::mapped, bytes, page.device->ordinal, {}, machine().pages[handle]});
+    page.map(address);
+    machine().regions.emplace(address, Region{Kind::mapped, bytes, page.label().device, {}, machine().pages[handle]});
     return CUDA_SUCCESS;
 }
 
@@ -184,7 +142,7 @@ void addVirtualMemory(Driver& cu) {
     };
     cu.MemAddressReserve = [](CUdeviceptr* out, std::size_t bytes, std::size_t /*alignment*/, CUdeviceptr /*wanted*/,
                               unsigned long long /*flags*/) {
-        return call([=] { return machine().reservations[*out = mapAligned(bytes, PROT_NONE)] = bytes, CUDA_SUCCESS; });
+        return call([=] { return machine().reservations[*out = takeAddresses(bytes, false)] = bytes, CUDA_SUCCESS; });
     };
     cu.MemAddressFree = [](CUdeviceptr address, std::size_t bytes) {
         return call([=] {
@@ -192,7 +150,7 @@ void addVirtualMemory(Driver& cu) {
             if (machine().regions.lower_bound(address) != machine().regions.lower_bound(address + bytes)) {
                 return CUDA_ERROR_INVALID_VALUE;
             }
-            munmap(toPointer(address), bytes);
+            giveAddresses(address, bytes);
             return machine().reservations.erase(address), CUDA_SUCCESS;
         });
     };
@@ -205,7 +163,7 @@ void addVirtualMemory(Driver& cu) {
                 return CUDA_ERROR_OUT_OF_MEMORY;
             }
             const auto page = std::make_shared<Page>(bytes, device);
-            return machine().pages[*out = page->offset] = page, CUDA_SUCCESS;
+            return machine().pages[*out = page->backing.label().id] = page, CUDA_SUCCESS;
         });
     };
     cu.MemRelease = [](CUmemGenericAllocationHandle page) {
@@ -220,16 +178,16 @@ void addVirtualMemory(Driver& cu) {
                 std::for_each_n(readers, count, [=](const auto& reader) {
                     machine().regions.at(at).readers.insert(reader.location.id);
                 });
+                PageBacking::allow(at, machine().regions.at(at).bytes,
+                                   readers->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
             }
-            const int writes = readers->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? PROT_WRITE : 0;
-            return mprotect(toPointer(address), bytes, PROT_READ | writes), CUDA_SUCCESS;
+            return CUDA_SUCCESS;
         });
     };
     cu.MemUnmap = [](CUdeviceptr address, std::size_t bytes) {
         return call([=] {
             require(machine().regions.at(address).bytes == bytes, "a page must be unmapped whole");
-            require(mmap(toPointer(address), bytes, PROT_NONE, anonymous | MAP_FIXED, -1, 0) != MAP_FAILED,
-                    "the system has no mappings left");
+            PageBacking::unmap(address, bytes);
             return machine().regions.erase(address), CUDA_SUCCESS;
         });
     };
@@ -239,27 +197,22 @@ void addSharing(Driver& cu) {
     cu.MemExportToShareableHandle = [](void* out, CUmemGenericAllocationHandle handle,
                                        CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
         return call([=] {
-            auto& page = *static_cast<Page*>(machine().pages.at(handle).get());
-            const int file = open(("/proc/self/fd/" + std::to_string(physicalMemory())).c_str(), O_RDWR | O_CLOEXEC);
-            const Exported record{page.offset, page.bytes, page.device->ordinal};
-            const auto at = static_cast<off_t>(page.offset + page.bytes);
-            page.shared = true;
-            *static_cast<int*>(out) = file;
-            return pwrite(file, &record, sizeof record, at) > 0 && lseek(file, at, SEEK_SET) == at
-                       ? CUDA_SUCCESS
-                       : CUDA_ERROR_OPERATING_SYSTEM;
+            const auto file = *static_cast<Descriptor::Number*>(out) = backingOf(handle).share();
+            return file != -1 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
         });
     };
     cu.MemImportFromShareableHandle = [](CUmemGenericAllocationHandle* out, void* descriptor,
                                          CUmemAllocationHandleType /*type*/) {
         return call([=] {
-            Descriptor file(dup(static_cast<int>(toAddress(descriptor))));
-            Exported record{};
-            if (pread(file.get(), &record, sizeof record, lseek(file.get(), 0, SEEK_CUR)) <= 0) {
+            // The caller keeps its descriptor, so the owner that stands for it here is never destroyed.
+            alignas(Descriptor) std::array<std::byte, sizeof(Descriptor)> room{};
+            const auto* theirs = new (room.data()) Descriptor(static_cast<Descriptor::Number>(toAddress(descriptor)));
+            try {
+                machine().pages[*out = machine().nextId++] = std::make_shared<Page>(theirs->duplicate());
+            } catch (const std::system_error&) {
                 return CUDA_ERROR_OPERATING_SYSTEM;
             }
-            return machine().pages[*out = machine().nextId++] = std::make_shared<Page>(record, std::move(file)),
-                                          CUDA_SUCCESS;
+            return CUDA_SUCCESS;
         });
     };
     cu.MemHostGetDevicePointer = [](CUdeviceptr* out, void* start, unsigned /*flags*/) {
@@ -310,7 +263,7 @@ void Machine::releaseRegion(std::uintptr_t address) {
     (region.kind == Kind::device ? devices.at(static_cast<std::size_t>(region.device)).used : hostBytes) -=
         region.bytes;
     if (region.kind != Kind::registered) {
-        munmap(toPointer(address), roundUp(region.bytes, pageBytes));
+        giveAddresses(address, region.bytes);
     }
 }
 

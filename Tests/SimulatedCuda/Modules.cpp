@@ -1,6 +1,6 @@
 // The library's kernels: the copy thread by thread, and the conversion by the host's. Only a real GPU runs their PTX.
-#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
-#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaConvertKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaCopyKernel.hpp>
 #include <SimulatedCuda/Machine.hpp>
 
 #include <cstring>

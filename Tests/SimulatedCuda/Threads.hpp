@@ -1,6 +1,8 @@
 // What the simulation's own locks and threads must not tell ThreadSanitizer, and what they must.
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
+
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -8,14 +10,23 @@
 
 // Null unless the program runs under ThreadSanitizer.
 // NOLINTBEGIN(bugprone-reserved-identifier)
+#ifdef _WIN32
+inline void (*const AnnotateIgnoreSyncBegin)(const char*, int) = nullptr;
+inline const auto AnnotateIgnoreSyncEnd = AnnotateIgnoreSyncBegin;
+inline const auto AnnotateIgnoreWritesBegin = AnnotateIgnoreSyncBegin;
+inline const auto AnnotateIgnoreWritesEnd = AnnotateIgnoreSyncBegin;
+inline void (*__tsan_acquire)(void*) = nullptr;
+inline void (*__tsan_release)(void*) = nullptr;
+#else
 extern "C" {
-[[gnu::weak]] void AnnotateIgnoreSyncBegin(const char* file, int line);
-[[gnu::weak]] void AnnotateIgnoreSyncEnd(const char* file, int line);
-[[gnu::weak]] void AnnotateIgnoreWritesBegin(const char* file, int line);
-[[gnu::weak]] void AnnotateIgnoreWritesEnd(const char* file, int line);
-[[gnu::weak]] void __tsan_acquire(void* address);
-[[gnu::weak]] void __tsan_release(void* address);
+[[MILA_COMPUTE_WEAK]] void AnnotateIgnoreSyncBegin(const char* file, int line);
+[[MILA_COMPUTE_WEAK]] void AnnotateIgnoreSyncEnd(const char* file, int line);
+[[MILA_COMPUTE_WEAK]] void AnnotateIgnoreWritesBegin(const char* file, int line);
+[[MILA_COMPUTE_WEAK]] void AnnotateIgnoreWritesEnd(const char* file, int line);
+[[MILA_COMPUTE_WEAK]] void __tsan_acquire(void* address);
+[[MILA_COMPUTE_WEAK]] void __tsan_release(void* address);
 }
+#endif
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace Simulated {

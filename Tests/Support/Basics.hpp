@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Mila/Compute/Compute.hpp>
+#include <Support/System.hpp>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -27,9 +28,7 @@ inline std::size_t randomSize(std::mt19937_64& random, std::size_t most) {
 }
 
 /// Beside the test program, where the build puts the data and the plug-in.
-inline std::filesystem::path besideTests(const char* name) {
-    return std::filesystem::read_symlink("/proc/self/exe").parent_path() / name;
-}
+inline std::filesystem::path besideTests(const char* name) { return TestSystem::ownProgram().parent_path() / name; }
 
 /// A file that is removed with this object.
 struct TemporaryFile {
@@ -43,10 +42,10 @@ struct TemporaryFile {
 
 /// Sets a variable for the processes that a test starts.
 struct ScopedVariable {
-    ScopedVariable(const char* variable, const char* value) : name(variable) { setenv(name, value, 1); }
+    ScopedVariable(const char* variable, const char* value) : name(variable) { TestSystem::setVariable(name, value); }
     ScopedVariable(const ScopedVariable&) = delete;
     ScopedVariable& operator=(const ScopedVariable&) = delete;
-    ~ScopedVariable() { unsetenv(name); }
+    ~ScopedVariable() { TestSystem::setVariable(name, nullptr); }
     const char* name;
 };
 

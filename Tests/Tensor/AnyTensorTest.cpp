@@ -4,7 +4,7 @@
 #include <numeric>
 #include <sstream>
 
-namespace {
+namespace InAnyTensorTest {
 
 using Cpu = CpuMemoryResource;
 using testing::ElementsAre;
@@ -150,4 +150,4 @@ TEST(Fp8E8M0, IsThePowerOfTwoThatItsBitsName) {
     EXPECT_TRUE(std::isnan(static_cast<float>(Fp8E8M0{0xFF})));
 }
 
-} // namespace
+} // namespace InAnyTensorTest

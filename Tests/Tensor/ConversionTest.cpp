@@ -3,7 +3,7 @@
 
 #include <cfenv>
 
-namespace {
+namespace InConversionTest {
 
 template <class To, class From> To converted(From value) {
     std::array<To, 9> results{}; // Both the vector code and that for the rest.
@@ -65,4 +65,4 @@ TEST(Conversion, OtherTypesAreRefusedBeforeAnythingIsWritten) {
     EXPECT_THAT(toVector<int>(integers), testing::ElementsAre(7, 7));
 }
 
-} // namespace
+} // namespace InConversionTest

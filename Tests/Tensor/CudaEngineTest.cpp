@@ -6,7 +6,7 @@
 
 #include <cuda_bf16.h>
 
-namespace {
+namespace InCudaEngineTest {
 
 using Device = CudaDeviceMemoryResource;
 using Cache = GrowingBuffer<char, Device>;
@@ -197,4 +197,4 @@ TEST_F(GenericCode, NeedsNoBranchForAnyResource) {
     expectOneSetOfCalls<CudaManagedMemoryResource>(stream);
 }
 
-} // namespace
+} // namespace InCudaEngineTest

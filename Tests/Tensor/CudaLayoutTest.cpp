@@ -1,7 +1,7 @@
 #include <Support/Cuda.hpp>
 #include <Tensor/LayoutSuite.hpp>
 
-namespace {
+namespace InCudaLayoutTest {
 
 using Cpu = CpuMemoryResource;
 using Device = CudaDeviceMemoryResource;
@@ -158,4 +158,4 @@ TEST_F(SimulatedLayouts, TakeAStreamOfAnotherDevice) {
     }
 }
 
-} // namespace
+} // namespace InCudaLayoutTest

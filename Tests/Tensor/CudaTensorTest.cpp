@@ -1,7 +1,7 @@
 #include <Support/Cuda.hpp>
 #include <Tensor/CopySuite.hpp>
 
-namespace {
+namespace InCudaTensorTest {
 
 using Cpu = CpuMemoryResource;
 using Device = CudaDeviceMemoryResource;
@@ -72,4 +72,4 @@ TEST_F(SimulatedTensor, GoesBetweenDevices) {
     EXPECT_THAT(contents<int>(back, stream), testing::ElementsAre(0, 3, 1, 4, 2, 5));
 }
 
-} // namespace
+} // namespace InCudaTensorTest

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-namespace {
+namespace InElementsOnGpuTest {
 
 using ElementsOnGpu = GpuTest;
 
@@ -29,4 +29,4 @@ TEST_F(ElementsOnGpu, RoundAsCudasTypesDo) {
     EXPECT_EQ(differences(0), 0U);
 }
 
-} // namespace
+} // namespace InElementsOnGpuTest

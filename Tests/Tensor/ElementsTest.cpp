@@ -1,6 +1,6 @@
 #include <Support/Basics.hpp>
 
-namespace {
+namespace InElementsTest {
 
 static_assert(BFloat16(1.0F).bits == 0x3F80 && Half(0.5F).bits == 0x3800 && Half{0.5}.bits == 0x3800);
 static_assert(Half{0x3C00} == 1.0F && Half(0x3C00) == Half(1.0F) && !std::is_convertible_v<int, Half>);
@@ -40,4 +40,4 @@ TEST(Elements, AFillTakesAFloatOrBits) {
     EXPECT_EQ(buffer(2), 1.0F);
 }
 
-} // namespace
+} // namespace InElementsTest

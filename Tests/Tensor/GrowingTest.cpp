@@ -1,6 +1,6 @@
 #include <Tensor/GrowingSuite.hpp>
 
-namespace {
+namespace InGrowingTest {
 
 using Dry = DryRunMemoryResource;
 
@@ -54,4 +54,4 @@ TEST(GrowingBuffer, ThatIsEmptyOutlivesItsRegionsLastHandle) {
     EXPECT_EQ(memory.statistics().invalidFrees, 0U);
 }
 
-} // namespace
+} // namespace InGrowingTest

@@ -1,6 +1,6 @@
 #include <Tensor/LayoutSuite.hpp>
 
-namespace {
+namespace InLayoutTest {
 
 using Cpu = CpuMemoryResource;
 
@@ -18,4 +18,4 @@ TEST(Layouts, ALongRunOfOddElementsIsFilledWhole) {
     EXPECT_TRUE(values == std::vector<Odd>(values.size(), {1, 2, 3, 4, 5, 6, 7}));
 }
 
-} // namespace
+} // namespace InLayoutTest

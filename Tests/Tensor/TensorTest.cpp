@@ -1,6 +1,6 @@
 #include <Tensor/CopySuite.hpp>
 
-namespace {
+namespace InTensorTest {
 
 using Cpu = CpuMemoryResource;
 
@@ -71,4 +71,4 @@ TEST(Tensor, ScratchIsFreedWithItsScope) {
     EXPECT_EQ(resource.live, 0U);
 }
 
-} // namespace
+} // namespace InTensorTest

@@ -5,7 +5,7 @@
 
 #include <regex>
 
-namespace {
+namespace InTraceTest {
 
 using namespace Mila::Tool;
 
@@ -206,4 +206,4 @@ TEST(Report, ShowsSharesAndKeepsNamesAsText) {
                             Not(HasSubstr("<script")), Not(HasSubstr("<img"))));
 }
 
-} // namespace
+} // namespace InTraceTest

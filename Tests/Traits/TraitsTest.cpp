@@ -2,7 +2,7 @@
 
 #include <map>
 
-namespace {
+namespace InTraitsTest {
 
 template <class R> void addColumn(std::map<std::string, std::string>& table) {
     forEachTrait<R>([&](const char* name, auto value) {
@@ -81,4 +81,4 @@ TEST(Traits, MakeAFreeWaitForAUsersDeviceThatKnowsNoStreams) {
     EXPECT_EQ(resource.waits, 1);
 }
 
-} // namespace
+} // namespace InTraitsTest

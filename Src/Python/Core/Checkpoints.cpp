@@ -84,10 +84,7 @@ Object Checkpoints::open(PyObject* arguments) {
         for (const StoredTensor& tensor : opened->tensors()) {
             checked(PyList_Append(tensors.get(), describeStored(tensor).get()));
         }
-        const Object capsule = owned(PyCapsule_New(opened.get(), checkpointCapsule, [](PyObject* own) {
-            delete static_cast<Checkpoint*>(PyCapsule_GetPointer(own, checkpointCapsule));
-        }));
-        std::ignore = opened.release();
+        const Object capsule = capsuleOf(std::move(opened), checkpointCapsule);
         return owned(PyTuple_Pack(2, capsule.get(), tensors.get()));
     });
 }

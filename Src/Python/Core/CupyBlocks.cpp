@@ -147,7 +147,7 @@ public:
     /// False if the pool has run out, or CuPy would pass its own limit. Zero is none.
     bool allocate(std::size_t bytes, std::size_t limit) {
         const std::size_t rounded = std::max(bytes, Detail::roundUp(bytes, Detail::cudaAlignment));
-        if (limit != 0 && rounded > limit - std::min(limit, device_->live)) {
+        if (limit != 0 && rounded > Detail::beyond(limit, device_->live)) {
             return false;
         }
         device_->live += charged_ = rounded;
@@ -187,10 +187,8 @@ Object allocateFor(Hooks hooks, const Object& size) {
     if (!fresh->allocate(bytes, most) && (call(hooks[collect]), !fresh->allocate(bytes, most))) {
         return call(hooks[refuse], size, owned(PyLong_FromSize_t(fresh->device().live)), limit);
     }
-    const Object owner = owned(PyCapsule_New(fresh.get(), nullptr, [](PyObject* capsule) {
-        delete static_cast<ArrayMemory*>(PyCapsule_GetPointer(capsule, nullptr));
-    }));
-    const ArrayMemory& memory = *fresh.release();
+    const ArrayMemory& memory = *fresh;
+    const Object owner = capsuleOf(std::move(fresh));
     return call(hooks[memoryPointer],
                 call(hooks[unownedMemory], owned(PyLong_FromVoidPtr(memory.pointer())), size, owner,
                      owned(PyLong_FromLong(memory.device().resource.device()))),
@@ -223,8 +221,8 @@ Object Cupy::figures(PyObject* countHoles) {
     const bool withHoles = countHoles == Py_True;
     const std::size_t holes = unlocked([&] { return withHoles ? holesIn(device.resource.pool()) : 0; });
     const MemoryStatistics now = device.resource.pool().statistics();
-    const std::size_t others = now.liveBytes - std::min(now.liveBytes, device.requested);
-    const std::size_t total = std::max(now.heldBytes - std::min(now.heldBytes, others), device.live);
+    const std::size_t others = Detail::beyond(now.liveBytes, device.requested);
+    const std::size_t total = std::max(Detail::beyond(now.heldBytes, others), device.live);
     return owned(Py_BuildValue("nnn", device.live, total, holes));
 }
 

@@ -50,6 +50,15 @@ template <class Action> PyObject* forPython(const Action& action) noexcept {
     }
 }
 
+/// Gives the object to Python.
+template <class T, class Delete> Object capsuleOf(std::unique_ptr<T, Delete> object, const char* name = nullptr) {
+    Object capsule = owned(PyCapsule_New(object.get(), name, [](PyObject* own) {
+        Delete()(static_cast<T*>(PyCapsule_GetPointer(own, PyCapsule_GetName(own))));
+    }));
+    std::ignore = object.release();
+    return capsule;
+}
+
 inline Object none() { return Object(Py_NewRef(Py_None)); }
 
 /// Lets other threads run Python. The pool may wait for the device, and the device for a callback in Python.

@@ -1,24 +1,12 @@
-// mila_compute._core: all that needs no PyTorch.
+// mila_compute._core: what needs no PyTorch, and is not in the C interface. The same file exports that.
 #include "Checkpoints.hpp"
 #include "Cupy.hpp"
 #include "Regions.hpp"
 
-#include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
+#include <array>
 
 namespace Mila::Python {
 namespace {
-
-using namespace Dnn::Compute;
-
-int ordinalOf(PyObject* device) {
-    int ordinal = 0;
-    return PyArg_Parse(device, "i", &ordinal) != 0 ? ordinal : throw Raised();
-}
-
-Object trim(PyObject* device) {
-    unlocked([ordinal = ordinalOf(device)] { CudaDeviceMemoryResource(ordinal).trim(); });
-    return none();
-}
 
 template <Object (*Function)(PyObject*)> constexpr PyMethodDef method(const char* name, int arguments = METH_O) {
     return {name,
@@ -31,13 +19,9 @@ template <Object (*Function)(PyObject*)> constexpr PyMethodDef method(const char
 
 PyMODINIT_FUNC PyInit__core() { // NOLINT(bugprone-reserved-identifier): Python sets the name.
     using namespace Mila::Python;
-    static std::array functions{method<trim>("trim"),
-                                method<Regions::open>("open_region", METH_VARARGS),
+    static std::array functions{method<Regions::open>("open_region", METH_VARARGS),
                                 method<Regions::enter>("enter_region"),
-                                method<Regions::figures>("figures", METH_VARARGS),
-                                method<Regions::setLimit>("set_limit", METH_VARARGS),
-                                method<Regions::sleep>("sleep", METH_VARARGS),
-                                method<Regions::wake>("wake", METH_VARARGS),
+                                method<Regions::handle>("region_handle", METH_VARARGS),
                                 method<Regions::activeDevices>("active_devices", METH_NOARGS),
                                 method<Regions::importBlock>("import_block", METH_VARARGS),
                                 method<Checkpoints::open>("open_checkpoint", METH_VARARGS),

@@ -12,15 +12,8 @@ Object open(PyObject* arguments);
 /// Sends this thread's allocations to a region, and returns the one that they went to.
 Object enter(PyObject* region);
 
-/// (region, device): live, peak live, held and peak held bytes, and whether it sleeps.
-Object figures(PyObject* arguments);
-
-/// (region, device, bytes or None)
-Object setLimit(PyObject* arguments);
-
-/// (region, device, whether to discard or to keep the copy, progress or None)
-Object sleep(PyObject* arguments);
-Object wake(PyObject* arguments);
+/// (region, device): the address of a new `mila_resource` for it.
+Object handle(PyObject* arguments);
 
 /// The ordinals of the devices that have a context. It does not start CUDA.
 Object activeDevices(PyObject* nothing);

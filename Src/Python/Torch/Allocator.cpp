@@ -39,7 +39,7 @@ public:
         }
         const DeviceIndex device = currentDevice();
         NamedRegions::Named* region = regions_->current();
-        region = region != nullptr && !wantsOwnBuffer(__builtin_return_address(0)) ? region : nullptr;
+        region = region != nullptr && !wantsOwnBuffer(MILA_COMPUTE_CALLER) ? region : nullptr;
         return owning(take(bytes, device, currentStream(device), region), device);
     }
 

@@ -71,7 +71,7 @@ void* Device::take(const Request& request) {
 void* Device::takeNative(std::size_t bytes, const TorchStream& stream, MempoolId_t pool) {
     const auto attempt = [&]() -> void* {
         const std::size_t allowed = allowedBytes();
-        const std::size_t room = std::min(allowed - std::min(allowed, resource_.pool().heldBytes()), totalBytes());
+        const std::size_t room = std::min(Detail::beyond(allowed, resource_.pool().heldBytes()), totalBytes());
         try {
             return native_.within(pool, [&](Torch::CUDAAllocator& allocator) {
                 allocator.setMemoryFraction(static_cast<double>(room) / static_cast<double>(totalBytes()), index_);
@@ -268,7 +268,7 @@ std::size_t Device::allowedBytes() const {
 
 void Device::applyLimit() {
     const std::size_t allowed = allowedBytes();
-    resource_.setLimit(allowed != Detail::unbounded ? std::optional(allowed - std::min(allowed, nativeBytes_.load()))
+    resource_.setLimit(allowed != Detail::unbounded ? std::optional(Detail::beyond(allowed, nativeBytes_.load()))
                                                     : std::nullopt);
 }
 

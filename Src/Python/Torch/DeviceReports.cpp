@@ -207,7 +207,7 @@ std::string Device::noteFailure(std::size_t bytes, const TorchStream& stream, co
                     " has a total capacity of ", format_size(totalBytes()), " of which ", format_size(free),
                     " is free. ", fraction_ < 1 ? format_size(allowedBytes()) + " allowed; " : "",
                     "Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
-                    format_size(reserved - std::min(reserved, allocated)),
+                    format_size(Detail::beyond(reserved, allocated)),
                     " is reserved by PyTorch but unallocated. MilaCompute is ", error.what());
 }
 

@@ -2,10 +2,12 @@
 #include "Allocator.hpp"
 #include "HostAllocator.hpp"
 
+#include <Mila/Compute/Platform/Compiler.hpp>
+
 #include <c10/util/Exception.h>
 
 /// Returns null, or the message of its failure.
-extern "C" [[gnu::visibility("default")]] const char* milaUseInPyTorch() noexcept {
+extern "C" MILA_COMPUTE_EXPORT const char* milaUseInPyTorch() noexcept {
     constexpr std::uint8_t abovePyTorchs = 1;
     thread_local std::string message;
     try {

@@ -2,7 +2,7 @@
 
 #include "Names.hpp"
 
-#include <Mila/Compute/Pool/Heap/Block.hpp>
+#include <Mila/Compute/Pool/Address.hpp>
 
 #include <bitset>
 #include <deque>

@@ -3,6 +3,7 @@
 #include "TorchStream.hpp"
 
 #include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Sharing/Sharing.hpp>
 
 #include <c10/util/flat_hash_map.h>
@@ -141,28 +142,28 @@ private:
     using StatType = c10::CachingAllocator::StatType;
     using Change = void (Stat::*)(std::size_t);
 
-    [[gnu::always_inline]] static void count(c10::CachingAllocator::StatArray& stats, const Allocation& allocation,
-                                             Change change, std::size_t amount) noexcept {
+    [[MILA_COMPUTE_INLINE]] static void count(c10::CachingAllocator::StatArray& stats, const Allocation& allocation,
+                                              Change change, std::size_t amount) noexcept {
         const bool small = allocation.size() <= c10::CachingAllocator::kSmallSize;
         for (const StatType type : {StatType::AGGREGATE, small ? StatType::SMALL_POOL : StatType::LARGE_POOL}) {
             (stats[static_cast<std::size_t>(type)].*change)(amount);
         }
     }
 
-    [[gnu::always_inline]] void count(const Allocation& allocation, Change change) noexcept {
+    [[MILA_COMPUTE_INLINE]] void count(const Allocation& allocation, Change change) noexcept {
         Torch::DeviceStats& stats = of(allocation.device).torch;
         count(stats.allocation, allocation, change, 1);
         count(stats.allocated_bytes, allocation, change, allocation.size());
     }
 
-    [[gnu::always_inline]] void countActive(const Allocation& allocation, Change change) noexcept {
+    [[MILA_COMPUTE_INLINE]] void countActive(const Allocation& allocation, Change change) noexcept {
         Figures& figures = of(allocation.device);
         count(figures.torch.active, allocation, change, 1);
         count(figures.torch.active_bytes, allocation, change, allocation.size());
         count(figures.torch.requested_bytes, allocation, change, allocation.bytes);
     }
 
-    [[gnu::always_inline]] void countPooled(const Allocation& allocation, int sign) noexcept {
+    [[MILA_COMPUTE_INLINE]] void countPooled(const Allocation& allocation, int sign) noexcept {
         if (Figures& figures = of(allocation.device); !allocation.native()) {
             figures.pooledBytes += static_cast<std::size_t>(sign) * allocation.bytes;
             figures.pooledBlocks += static_cast<std::size_t>(sign);

@@ -4,7 +4,7 @@ import sys
 
 from mila_compute import _regions, _torch
 from mila_compute._checkpoints import load_checkpoint, save_checkpoint
-from mila_compute._regions import Statistics, asleep, region, set_limit, sleep, statistics, wake
+from mila_compute._regions import Statistics, asleep, region, set_limit, sleep, statistics, trim, wake
 
 __all__ = [
     "Statistics",
@@ -37,13 +37,6 @@ def use_in_cupy() -> None:
 
     install()
     _regions.users.add("cupy")
-
-
-def trim(device: int = 0) -> None:
-    """Give a device's unused memory back."""
-    from mila_compute._core import trim
-
-    trim(device)
 
 
 if hasattr(sys.modules.get("torch"), "version") and _torch.built_for() and sys.modules["torch"].version.cuda:

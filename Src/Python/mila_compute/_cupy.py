@@ -8,7 +8,8 @@ import cupy
 from cupy import cuda
 from cupy_backends.cuda.stream import get_default_stream_ptr
 
-from mila_compute._core import allocate_pinned, cupy_allocator, cupy_figures, pinned_holes, trim, trim_pinned
+from mila_compute._core import allocate_pinned, cupy_allocator, cupy_figures, pinned_holes, trim_pinned
+from mila_compute._regions import trim
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 

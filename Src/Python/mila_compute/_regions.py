@@ -1,8 +1,14 @@
 """Regions of the device pools, and sleep."""
 
+from __future__ import annotations
+
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from mila_compute._c import Resource
 
 Progress = Callable[[int, int], object]
 
@@ -27,10 +33,18 @@ def _find(name: str | None) -> object:
     return None if name is None else _named[name]
 
 
-def _devices(device: int | None) -> list[int]:
+@functools.cache
+def _resource(name: str | None, device: int) -> Resource:
+    from mila_compute._c import Resource
+
+    return Resource(_find(name), device)
+
+
+def _resources(name: str | None, device: int | None) -> list[Resource]:
     from mila_compute._core import active_devices
 
-    return list(active_devices()) if device is None else [device]
+    _find(name)
+    return [_resource(name, ordinal) for ordinal in (active_devices() if device is None else [device])]
 
 
 @contextlib.contextmanager
@@ -70,11 +84,8 @@ def sleep(
     The contents are saved to the host, unless `discard`. `progress(done, total)` gets bytes.
     Raises MemoryError, and changes nothing on that device, if the host has no room.
     """
-    from mila_compute._core import sleep
-
-    place = _find(name)
-    for ordinal in _devices(device):
-        sleep(place, ordinal, discard, progress)
+    for resource in _resources(name, device):
+        resource.sleep(discard, progress)
 
 
 def wake(
@@ -84,30 +95,26 @@ def wake(
 
     Raises MemoryError, and loses nothing, if the GPU has no room.
     """
-    from mila_compute._core import wake
-
-    place = _find(name)
-    for ordinal in _devices(device):
-        wake(place, ordinal, keep_copy, progress)
+    for resource in _resources(name, device):
+        resource.wake(keep_copy, progress)
 
 
 def asleep(name: str | None = None, *, device: int | None = None) -> bool:
     """Return whether a region, or the whole pool, sleeps on that device or on any."""
-    from mila_compute._core import figures
-
-    place = _find(name)
-    return any(figures(place, ordinal)[4] for ordinal in _devices(device))
+    return any(resource.asleep() for resource in _resources(name, device))
 
 
 def statistics(device: int = 0, *, region: str | None = None) -> Statistics:
     """Return the figures of a device's pool, for all who use it and with its regions; or those of one region."""
-    from mila_compute._core import figures
-
-    return Statistics(*figures(_find(region), device)[:4])
+    now = _resource(region, device).statistics()
+    return Statistics(now.live, now.peak_live, now.held, now.peak_held)
 
 
 def set_limit(name: str, limit: int | None, *, device: int = 0) -> None:
     """Set the most bytes that a region may hold on a device. None removes the limit."""
-    from mila_compute._core import set_limit
+    _resource(str(name), device).set_limit(limit)
 
-    set_limit(_find(str(name)), device, limit)
+
+def trim(device: int = 0) -> None:
+    """Give a device's unused memory back."""
+    _resource(None, device).trim()

@@ -1,7 +1,7 @@
 // Models on disk, as safetensors files.
 #pragma once
 
-#include <Mila/Compute/Pool/Progress.hpp>
+#include <Mila/Compute/Platform/Progress.hpp>
 #include <Mila/Compute/Tensor/AnyTensor.hpp>
 
 #include <filesystem>

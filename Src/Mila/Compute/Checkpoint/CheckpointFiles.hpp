@@ -16,6 +16,11 @@ struct CheckpointFiles {
     Metadata metadata;
 };
 
+/// A symbolic link that leads nowhere counts, so that opening it says what is wrong. Throws if it cannot tell.
+inline bool isThere(const std::filesystem::path& path) {
+    return std::filesystem::exists(std::filesystem::symlink_status(path));
+}
+
 /// Throws as `Checkpoint`'s constructor does.
 Safetensors::Index readIndex(const std::filesystem::path& path);
 

@@ -40,9 +40,13 @@ public:
         for (std::size_t count = 0; !into.empty(); at += count, into = into.subspan(count)) {
             const std::size_t elements = std::min(batchBytes / sizeof(float), (at % to + into.size() + to - 1) / to);
             read(file, at / to * from, std::span(buffers().stored).first(elements * from));
-            convertHere({buffers().stored.data(), tensor->type, buffers().converted.data(), type, elements});
             count = std::min(into.size(), elements * to - at % to);
-            std::memcpy(into.data(), buffers().converted.data() + at % to, count);
+            const bool whole = count == elements * to;
+            convertHere({buffers().stored.data(), tensor->type, whole ? into.data() : buffers().converted.data(), type,
+                         elements});
+            if (!whole) {
+                std::memcpy(into.data(), buffers().converted.data() + at % to, count);
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 // Finding a checkpoint's files, and reading their headers.
 #include <Mila/Compute/Checkpoint/CheckpointFiles.hpp>
+#include <Mila/Compute/Tensor/Printing.hpp>
 
 #include <fmt/ranges.h>
 
@@ -30,12 +31,6 @@ std::string readText(const System::File& file, std::uint64_t offset, std::size_t
     std::string text(bytes, ' ');
     file.read(text.data(), bytes, offset);
     return text;
-}
-
-/// A symbolic link that leads nowhere counts, so that opening it says what is wrong.
-bool isThere(const fs::path& path) {
-    std::error_code error;
-    return fs::symlink_status(path, error).type() != fs::file_type::not_found;
 }
 
 // The usual names come first, in the order in which Hugging Face's own loader tries them.
@@ -120,8 +115,8 @@ void addShards(CheckpointFiles& files) {
 Safetensors::Index Detail::readIndex(const fs::path& path) {
     const auto file = System::File::toRead(path);
     if (file.size() > Checkpoint::mostHeaderBytes) {
-        refuseFile(path, fmt::format("the index has {} bytes, past the limit of {} MiB", file.size(),
-                                     Checkpoint::mostHeaderBytes / mebibyte));
+        refuseFile(path, fmt::format("the index has {} bytes, past the limit of {}", file.size(),
+                                     bytesAsText(Checkpoint::mostHeaderBytes)));
     }
     return inFile(path, [&file] { return Safetensors::parseIndex(readText(file, 0, file.size())); });
 }

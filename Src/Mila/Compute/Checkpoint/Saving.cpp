@@ -4,6 +4,7 @@
 // renaming or the removal of the file that a reader opens first, changes the old checkpoint for the new.
 #include <Mila/Compute/Checkpoint/CheckpointFiles.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
+#include <Mila/Compute/Platform/ProgressReports.hpp>
 #include <Mila/Compute/Tensor/Copy.hpp>
 #include <Mila/Compute/Tensor/HostRelay.hpp>
 
@@ -148,9 +149,7 @@ struct SaveSite {
                 names[shard] = fmt::format("{}{}-{:05}-of-{:05}{}", System::textOf(single.stem()), tag, shard + 1,
                                            count, Safetensors::suffix);
             }
-            const auto taken = [this](const std::string& name) {
-                return fs::exists(fs::symlink_status(folder / System::pathOf(name)));
-            };
+            const auto taken = [this](const std::string& name) { return isThere(folder / System::pathOf(name)); };
             if (std::ranges::none_of(names, taken)) {
                 return names;
             }
@@ -196,11 +195,7 @@ void writeTensors(const ViewMap& views, std::span<const Safetensors::Header> sha
         const auto write = [&](std::size_t run, std::size_t at, std::span<std::byte> bytes) {
             drafts[places[run]->file].file().write(bytes.data(), bytes.size(), places[run]->offset + at);
         };
-        relayThroughHost(runs, true, write, options.stream, [&](std::size_t done, std::size_t /*all*/) {
-            if (options.progress && before + done < total) {
-                options.progress(before + done, total);
-            }
-        });
+        relayThroughHost(runs, true, write, options.stream, asPartOf(options.progress, before, total));
         std::ranges::for_each(runs, [&before](const MemoryRun& run) { before += run.bytes; });
         places.clear();
         runs.clear();

@@ -1,4 +1,6 @@
 #include <Mila/Compute/Cuda/Context.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/Libraries.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Platform/System.hpp>
@@ -37,7 +39,7 @@ struct DriverState {
 };
 
 // Before any thread can fork while another is half-way through making it.
-[[gnu::constructor]] void makeDriverState() { processWide<DriverState>(); }
+MILA_COMPUTE_AT_LOAD(makeDriverState) { processWide<DriverState>(); }
 
 std::string versionText(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
 
@@ -46,7 +48,8 @@ int checkVersions() {
     int runtime = 0;
     int installed = 0;
     if (cudaDriverGetVersion(&installed) != cudaSuccess || installed == 0) {
-        throw CudaError(Cause::noDriver, "no NVIDIA driver is installed (libcuda.so.1 was not found)");
+        throw CudaError(Cause::noDriver,
+                        fmt::format("no NVIDIA driver is installed ({} was not found)", System::driverFile));
     }
     if (const int needed = std::max(oldestDriver, CUDART_VERSION / 1000 * 1000); installed < needed) {
         throw CudaError(Cause::oldDriver,
@@ -90,7 +93,7 @@ Driver start() {
     return loaded;
 }
 
-[[gnu::noinline]] const Driver& startOnce() {
+[[MILA_COMPUTE_NOINLINE]] const Driver& startOnce() {
     ++processWide<DriverState>().starting;
     const ScopeExit atEnd([] { --processWide<DriverState>().starting; });
     static const Driver loaded = start();

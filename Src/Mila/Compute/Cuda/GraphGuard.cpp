@@ -6,6 +6,7 @@
 // gone. Nothing else in the library knows of them, and without the options nothing calls them.
 #include <Mila/Compute/Cuda/Graphs.hpp>
 #include <Mila/Compute/Cuda/HelperStream.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
 #include <cuda_runtime_api.h>
 
@@ -209,8 +210,8 @@ struct DriverEntry {
 } // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker sets these names.
-#define MILA_COMPUTE_RUNTIME(name, parameters, how, ...) \
-    [[gnu::weak]] cudaError_t __real_##name parameters;  \
+#define MILA_COMPUTE_RUNTIME(name, parameters, how, ...)        \
+    [[MILA_COMPUTE_WEAK]] cudaError_t __real_##name parameters; \
     cudaError_t __wrap_##name parameters { return how<cudaError_t>(__real_##name, __VA_ARGS__); }
 #define MILA_COMPUTE_DRIVER(name, entry, parameters, how, ...) \
     CUresult __wrap_##name parameters { return how<CUresult>(DriverEntry entry, __VA_ARGS__); }

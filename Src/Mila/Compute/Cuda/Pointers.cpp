@@ -53,6 +53,14 @@ void CudaMemory::joinOthers() noexcept {
     if (driverIsInUse() || forked()) {
         return;
     }
+    // Asking takes the loader's lock. Starting CUDA takes many milliseconds, so a "no" holds for a tenth of one.
+    constexpr std::uint64_t ticksThatNoHolds = 100'000;
+    thread_local constinit std::uint64_t asked = 0;
+    const std::uint64_t now = System::ticks();
+    if (now - asked < ticksThatNoHolds) {
+        return;
+    }
+    asked = now;
     const auto ask = reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(System::functionOfLoadedDriver("cuCtxGetCurrent"));
     if (CUcontext current = nullptr; ask != nullptr && ask(&current) == CUDA_SUCCESS) {
         static_cast<void>(cudaIsAvailable());
@@ -60,9 +68,7 @@ void CudaMemory::joinOthers() noexcept {
 }
 
 void awaitIfPinned(std::initializer_list<std::span<const std::byte>> memories, const StreamRef& stream) {
-    if (stream.get() != nullptr) {
-        CudaMemory::joinOthers();
-    }
+    CudaMemory::joinOthers();
     if (std::ranges::any_of(memories, [](auto memory) { return CudaMemory::within(memory).has_value(); })) {
         if (stream.usable() && capturing(queueOf(stream))) {
             throw std::logic_error("a graph cannot hold the host's work on pinned memory that was given as CPU memory");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Platform/BiasedLock.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Address.hpp>
 #include <Mila/Compute/Pool/Timeline.hpp>
 
@@ -19,7 +20,7 @@ public:
     /// Keeps the handle valid for the question of a fast path.
     class Question {
     public:
-        [[gnu::always_inline]] Question(StreamLink& link, const Context* memory) noexcept
+        [[MILA_COMPUTE_INLINE]] Question(StreamLink& link, const Context* memory) noexcept
             : link_(&link), memory_(memory) {
             if (toAddress(link.handle_) != legacyHandle) { // Which is always valid, and which threads share.
                 handleStays_.emplace(link.lock_);
@@ -28,7 +29,7 @@ public:
 
         /// Whether a call on memory of that context may go straight to the timeline's lane: the stream exists and is
         /// not capturing, no device was reset, and no fence is wanted. It takes no lock of the driver's.
-        [[gnu::always_inline]] bool operator()() const noexcept { return link_->direct(memory_); }
+        [[MILA_COMPUTE_INLINE]] bool operator()() const noexcept { return link_->direct(memory_); }
 
     private:
         static constexpr Address legacyHandle = 1;

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/StreamTimeline.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -22,14 +23,14 @@ struct Lessons {
 StreamTimeline::Visit::Visit(StreamTimeline* timeline) noexcept : timeline_(timeline) {
     if (timeline_ != nullptr) {
         const std::scoped_lock lock(timeline_->mutex_);
-        timeline_->visitor_ = BiasedLock::thisThread();
+        timeline_->visitor_ = thisThread();
     }
 }
 
 StreamTimeline::Visit::~Visit() {
     if (timeline_ != nullptr) {
         const std::scoped_lock lock(timeline_->mutex_);
-        timeline_->visitor_ = timeline_->visitor_ != BiasedLock::thisThread() ? timeline_->visitor_ : nullptr;
+        timeline_->visitor_ = timeline_->visitor_ != thisThread() ? timeline_->visitor_ : nullptr;
     }
 }
 
@@ -73,12 +74,12 @@ void StreamTimeline::closeUnlessKept() noexcept {
 }
 
 bool StreamTimeline::noteUser() noexcept {
-    const void* const thread = BiasedLock::thisThread();
+    const void* const thread = thisThread();
     return lastUser_.load(std::memory_order_relaxed) != thread && lastUser_.exchange(thread) != thread;
 }
 
 bool StreamTimeline::ifCapturing(const std::function<void(CUstream)>& action) {
-    if (lastUser_ != BiasedLock::thisThread()) {
+    if (lastUser_ != thisThread()) {
         return false;
     }
     const std::scoped_lock lock(mutex_);
@@ -104,7 +105,7 @@ bool StreamTimeline::ifCapturing(const std::function<void(CUstream)>& action) {
 }
 
 bool StreamTimeline::mayTouch() const noexcept {
-    const void* const thread = BiasedLock::thisThread();
+    const void* const thread = thisThread();
     if (keepers_ == 0 || visitor_ == thread) {
         return visitor_ == thread;
     }

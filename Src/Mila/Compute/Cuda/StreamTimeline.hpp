@@ -2,7 +2,8 @@
 
 #include <Mila/Compute/Cuda/AllWork.hpp>
 #include <Mila/Compute/Cuda/EventFences.hpp>
-#include <Mila/Compute/Platform/BiasedLock.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 
 #include <functional>
 
@@ -42,7 +43,7 @@ public:
 
     /// Whether this thread used it last, and no fence is wanted.
     [[nodiscard]] bool undisturbed() const noexcept {
-        return lastUser_.load(std::memory_order_relaxed) == BiasedLock::thisThread() && !wantsFences();
+        return lastUser_.load(std::memory_order_relaxed) == thisThread() && !wantsFences();
     }
 
     /// Makes this thread the last user. True if another was.

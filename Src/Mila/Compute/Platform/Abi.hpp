@@ -11,7 +11,11 @@
 #include "MilaCompute needs C++20 or later; older code can use mila_compute.h"
 #endif
 
-#if !defined(__GLIBCXX__)
+#if defined(_MSVC_STL_VERSION)
+#if _ITERATOR_DEBUG_LEVEL != 0
+#define MILA_COMPUTE_ABI DebugContainers
+#endif
+#elif !defined(__GLIBCXX__)
 #define MILA_COMPUTE_ABI OtherStandardLibrary
 #elif defined(_GLIBCXX_DEBUG) && _GLIBCXX_USE_CXX11_ABI
 #define MILA_COMPUTE_ABI DebugContainers

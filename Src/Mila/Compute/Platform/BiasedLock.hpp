@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Mutex.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
@@ -31,12 +32,12 @@ public:
     /// Holds the lock for its life.
     class MILA_LOCKING(scoped_lockable) Guard {
     public:
-        [[gnu::always_inline]] explicit Guard(BiasedLock& lock) MILA_LOCKING(acquire_capability(lock))
+        [[MILA_COMPUTE_INLINE]] explicit Guard(BiasedLock& lock) MILA_LOCKING(acquire_capability(lock))
             : lock_(&lock), bias_(lock.enter()) {}
         Guard(const Guard&) = delete;
         Guard& operator=(const Guard&) = delete;
 
-        [[gnu::always_inline]] ~Guard() MILA_LOCKING(release_capability()) {
+        [[MILA_COMPUTE_INLINE]] ~Guard() MILA_LOCKING(release_capability()) {
             if (bias_ != nullptr) [[likely]] {
                 bias_->inside.store(false, std::memory_order_release);
             } else {
@@ -57,13 +58,10 @@ public:
 
     void unlock() noexcept { mutex_.unlock(); }
 
-    /// Tells the running threads apart.
-    static const void* thisThread() noexcept { return __builtin_thread_pointer(); }
-
 private:
     static constexpr unsigned streakForBias = 512;
 
-    [[gnu::always_inline]] Bias* enter() noexcept {
+    [[MILA_COMPUTE_INLINE]] Bias* enter() noexcept {
         Bias* bias = bias_.load(std::memory_order_acquire);
         if (bias->thread == thisThread()) [[likely]] {
             bias->inside.store(true, std::memory_order_relaxed);
@@ -87,7 +85,7 @@ private:
         }
     }
 
-    [[gnu::noinline]] void enterByMutex() noexcept {
+    [[MILA_COMPUTE_NOINLINE]] void enterByMutex() noexcept {
         lock();
         streak_ = lastThread_ == thisThread() ? streak_ + 1 : 0;
         lastThread_ = thisThread();

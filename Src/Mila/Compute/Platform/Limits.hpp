@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <optional>
-#include <string>
 
 /// How much the system lets this process have.
 namespace Mila::Dnn::Compute::Detail::System {
@@ -13,13 +12,9 @@ namespace Mila::Dnn::Compute::Detail::System {
 std::size_t totalMemory() noexcept;
 
 /// What the process could still touch before the machine or one of its control groups runs out, where that is known.
-/// `root` is the folder that holds `proc` and `sys`.
-std::optional<std::size_t> availableMemory(const std::string& root = "");
+std::optional<std::size_t> availableMemory();
 
 /// What is left under the limit on address space, if there is one.
 std::optional<std::size_t> addressRoom();
-
-/// Whether writable memory counts against a limit even while no page of it is in use.
-bool chargesForWritableSpace() noexcept;
 
 } // namespace Mila::Dnn::Compute::Detail::System

@@ -1,15 +1,10 @@
 #pragma once
 
-#include <Mila/Compute/Platform/Abi.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
 #include <mutex>
 
-// For Clang's -Wthread-safety. It cannot follow a lock into a lambda, nor over a fork, so those go unchecked.
-#ifdef __clang__
-#define MILA_LOCKING(attribute) __attribute__((attribute))
-#else
-#define MILA_LOCKING(attribute)
-#endif
+// Clang cannot follow a lock into a lambda, nor over a fork, so those go unchecked.
 #define MILA_GUARDED_BY(mutex) MILA_LOCKING(guarded_by(mutex))
 #define MILA_REQUIRES(...) MILA_LOCKING(requires_capability(__VA_ARGS__))
 #define MILA_UNCHECKED_LOCKS MILA_LOCKING(no_thread_safety_analysis)

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
@@ -165,7 +166,7 @@ struct ProcessCrew {
 };
 
 // Before any thread can fork while another is half-way through making it.
-[[gnu::constructor]] void makeCrew() { processWide<ProcessCrew>(); }
+MILA_COMPUTE_AT_LOAD(makeCrew) { processWide<ProcessCrew>(); }
 
 } // namespace
 

@@ -1,13 +1,10 @@
 // The instructions that differ between processors.
 #pragma once
 
-#include <Mila/Compute/Platform/Abi.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
-#ifdef __x86_64__
+#ifdef MILA_COMPUTE_X86
 #include <immintrin.h>
-
-/// Marks a function that may use AVX2 and F16C, and has all that it calls compiled so too.
-#define MILA_COMPUTE_WIDE_VECTORS [[gnu::target("avx2,f16c"), gnu::flatten]]
 #endif
 
 #include <cstring>
@@ -17,9 +14,7 @@ namespace Mila::Dnn::Compute::Detail {
 inline constexpr std::size_t cacheLineBytes = 64;
 
 // `pauseProcessor` is one turn of a loop that waits. `streamLines` writes whole, aligned lines past the cache.
-#ifdef __x86_64__
-inline bool hasWideVectors() noexcept { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
-
+#ifdef MILA_COMPUTE_X86
 inline void pauseProcessor() noexcept { _mm_pause(); }
 
 inline void streamLines(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
@@ -31,21 +26,51 @@ inline void streamLines(std::byte* to, const std::byte* from, std::size_t bytes)
 }
 #elif defined(__aarch64__)
 // `yield` takes no time on a core with one thread, so a loop of them would not back off.
-inline void pauseProcessor() noexcept { asm volatile("isb" ::: "memory"); }
+inline void pauseProcessor() noexcept { instructionBarrier(); }
 
 // These stores are ordered like any others, so they need no fence.
 inline void streamLines(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
     for (std::size_t at = 0; at < bytes; at += cacheLineBytes) {
-        asm volatile("ldp q0, q1, [%1]; ldp q2, q3, [%1, #32]; stnp q0, q1, [%0]; stnp q2, q3, [%0, #32]"
-                     :
-                     : "r"(to + at), "r"(from + at)
-                     : "v0", "v1", "v2", "v3", "memory");
+        streamLine(to + at, from + at);
     }
 }
 #else
 inline void pauseProcessor() noexcept {}
 inline void streamLines(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
     std::memcpy(to, from, bytes);
+}
+#endif
+
+// With `hasWideVectors()`, these convert as many elements as fill whole vectors, and return that number.
+#ifdef MILA_COMPUTE_X86
+inline constexpr std::size_t floatsInVector = 8;
+
+[[MILA_COMPUTE_WIDE_VECTORS]] inline std::size_t halvesToFloats(const std::byte* from, std::byte* to,
+                                                                std::size_t count) noexcept {
+    count -= count % floatsInVector;
+    for (std::size_t at = 0; at < count; at += floatsInVector) {
+        _mm256_storeu_ps(reinterpret_cast<float*>(to + 4 * at),
+                         _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * at))));
+    }
+    return count;
+}
+
+[[MILA_COMPUTE_WIDE_VECTORS]] inline std::size_t floatsToHalves(const std::byte* from, std::byte* to,
+                                                                std::size_t count) noexcept {
+    count -= count % floatsInVector;
+    for (std::size_t at = 0; at < count; at += floatsInVector) {
+        _mm_storeu_si128(
+            reinterpret_cast<__m128i*>(to + 2 * at),
+            _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(from + 4 * at)), _MM_FROUND_TO_NEAREST_INT));
+    }
+    return count;
+}
+#else
+inline std::size_t halvesToFloats(const std::byte* /*from*/, std::byte* /*to*/, std::size_t /*count*/) noexcept {
+    return 0;
+}
+inline std::size_t floatsToHalves(const std::byte* /*from*/, std::byte* /*to*/, std::size_t /*count*/) noexcept {
+    return 0;
 }
 #endif
 

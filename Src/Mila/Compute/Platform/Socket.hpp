@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Platform/Fork.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 
 #include <chrono>
 #include <cstdint>
@@ -14,20 +15,25 @@
 /// What two processes of one machine need to share memory. Failures throw `std::system_error`.
 namespace Mila::Dnn::Compute::Detail::System {
 
-/// Owns a file descriptor.
+/// Owns a file descriptor, or on Windows a handle.
 class Descriptor {
 public:
-    explicit Descriptor(int number = -1) noexcept : number_(number) {}
+    using Number = std::conditional_t<isWindows, std::intptr_t, int>;
+
+    explicit Descriptor(Number number = -1) noexcept : number_(number) {}
     Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
     Descriptor& operator=(Descriptor other) noexcept { return std::swap(number_, other.number_), *this; }
     ~Descriptor();
 
-    [[nodiscard]] int get() const noexcept { return number_; }
+    [[nodiscard]] Number get() const noexcept { return number_; }
     [[nodiscard]] Descriptor duplicate() const;
 
 private:
-    int number_;
+    Number number_;
 };
+
+/// What the driver needs in order to make a handle that may be shared. Null where it needs nothing.
+void* sharingAttributes() noexcept;
 
 /// Memory that another process maps by its descriptor. It starts as zeros.
 class CommonMemory {
@@ -47,8 +53,8 @@ private:
     void* start_;
 };
 
-/// A socket between processes of one user. Its name is no file, and goes with its process. A forked child loses it,
-/// so that a hang-up means that the process itself has gone.
+/// A socket between processes of one user, or on Windows a named pipe. Its name is no file, and goes with its process.
+/// A forked child loses it, so that a hang-up means that the process itself has gone.
 class Socket {
 public:
     /// In one message. With 64 the system must enlarge both processes' tables of files, which takes 30 ms.
@@ -64,9 +70,9 @@ public:
     /// Null if nothing listens under that name.
     static std::unique_ptr<Socket> connect(const std::string& name);
 
-    explicit Socket(Descriptor socket) : socket_(std::move(socket)) {}
+    explicit Socket(Descriptor socket);
 
-    [[nodiscard]] std::unique_ptr<Socket> accept() const;
+    [[nodiscard]] std::unique_ptr<Socket> accept();
     [[nodiscard]] bool peerIsSameUser() const;
 
     /// For `awaitEnd`. It is empty where the system cannot tell.
@@ -87,12 +93,12 @@ public:
 private:
     friend class Detail::ForkGuard;
 
-    [[nodiscard]] bool read(std::span<std::byte> into, std::vector<Descriptor>& descriptors) const;
-    void write(std::span<const std::byte> bytes, std::span<const Descriptor> descriptors) const;
     void beforeFork() noexcept {}
     void afterFork(bool inChild) noexcept { inChild ? void(socket_ = Descriptor()) : void(); }
 
     Descriptor socket_;
+    Descriptor peer_; ///< On Windows, the other process, whose number could be given out again.
+    std::string name_; ///< On Windows, a listener's, which needs a new pipe for each connection.
     ForkGuard forkGuard_{*this};
 };
 

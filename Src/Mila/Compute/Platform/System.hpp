@@ -11,6 +11,12 @@
 /// Everything that the library asks of the operating system.
 namespace Mila::Dnn::Compute::Detail::System {
 
+#ifdef _WIN32
+inline constexpr bool isWindows = true;
+#else
+inline constexpr bool isWindows = false;
+#endif
+
 inline constexpr std::size_t leastPageBytes = 4096; ///< The smallest page that any system has.
 inline constexpr std::size_t hugePageBytes = std::size_t{2} << 20;
 
@@ -19,6 +25,8 @@ std::size_t pageBytes() noexcept;
 
 /// Inaccessible address space that starts on a huge page. Throws `std::bad_alloc`.
 void* reserve(std::size_t bytes);
+
+/// Gives back whole pages of one reservation: all of it, or a part.
 void unreserve(void* start, std::size_t bytes) noexcept;
 
 /// Makes reserved space usable, on huge pages where there are any. Throws `std::bad_alloc`.
@@ -61,8 +69,10 @@ void fenceAllThreads() noexcept;
 /// Registers what runs around `fork`. Any of the three may be null.
 void onFork(void (*before)(), void (*inParent)(), void (*inChild)());
 
-/// The environment variable's value; empty if it is not set.
-std::string_view environment(const char* name) noexcept;
+/// The environment variable's value in UTF-8; empty if it is not set.
+std::string environment(const char* name);
+
+int processNumber() noexcept;
 
 bool errorsGoToTerminal() noexcept;
 

@@ -33,6 +33,9 @@ struct Span {
 /// `step` is a power of two.
 constexpr std::size_t roundUp(std::size_t value, std::size_t step) noexcept { return (value + step - 1) & ~(step - 1); }
 
+/// By how much `value` passes `mark`, or 0.
+constexpr std::size_t beyond(std::size_t value, std::size_t mark) noexcept { return value > mark ? value - mark : 0; }
+
 /// A hash whose low bits differ even for aligned addresses.
 constexpr std::size_t scatter(Address address) noexcept { return address * 0x9E3779B97F4A7C15U >> 36; }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Progress.hpp>
 #include <Mila/Compute/Pool/Address.hpp>
-#include <Mila/Compute/Pool/Progress.hpp>
 
 #include <atomic>
 #include <optional>
@@ -94,7 +94,7 @@ public:
     [[nodiscard]] std::uint64_t driverCalls() const noexcept { return driverCalls_.load(); }
 
 protected:
-    void countCalls(unsigned calls = 1) noexcept { driverCalls_ += calls; }
+    void countCalls() noexcept { ++driverCalls_; }
 
 private:
     Shape shape_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Sleep/Sleeper.hpp>
@@ -47,8 +48,8 @@ public:
     /// The fast path of `allocate`. Null where the slow path is needed, or `allowed()` says no. That must take no lock.
     /// It is asked half-way, so that the records which the call needs next reach the cache meanwhile.
     template <class Allowed = std::true_type>
-    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline,
-                                             Allowed allowed = {}) {
+    [[MILA_COMPUTE_INLINE]] void* tryAllocate(std::size_t bytes, std::size_t alignment, Timeline& timeline,
+                                              Allowed allowed = {}) {
         Lane* lane = fastLane(timeline);
         if (lane == nullptr || bytes - 1 >= capacity_ || alignment > alignment_ || !std::has_single_bit(alignment))
             [[unlikely]] {
@@ -63,8 +64,8 @@ public:
 
     /// The same for `deallocate`. False where the slow path is needed.
     template <class Allowed = std::true_type>
-    [[gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline,
-                                              Allowed allowed = {}) noexcept {
+    [[MILA_COMPUTE_INLINE]] bool tryDeallocate(void* pointer, std::size_t bytes, Timeline& timeline,
+                                               Allowed allowed = {}) noexcept {
         Lane* lane = fastLane(timeline);
         if (lane == nullptr) [[unlikely]] {
             return false;
@@ -124,7 +125,7 @@ public:
 
     /// The memory that such a block holds with so many bytes: whole pages.
     [[nodiscard]] std::size_t heldForExtensible(std::size_t bytes) const noexcept {
-        return bytes <= capacity_ ? Detail::Extensibles::pageEndFor(bytes, source_->shape().granularity) : bytes;
+        return bytes <= capacity_ ? Detail::pageEndFor(bytes, source_->shape().granularity) : bytes;
     }
 
     /// Whether calls must take the slow path now. It guards no data: a call that reads it late came before the change.
@@ -159,7 +160,7 @@ public:
 
     /// Gives back every page and keeps the addresses, and the reverse. If either throws, all is as it was.
     void sleep(Contents contents, const Progress& progress);
-    void wake(HostCopy copy, const Progress& progress);
+    void wake(HostCopy hostCopy, const Progress& progress);
     [[nodiscard]] bool asleep() const noexcept { return sleeper_.asleep(); }
 
     /// Sleeping throws until each `keepAwake` has had its `letSleep`. The first throws if the pool sleeps.
@@ -219,16 +220,16 @@ private:
     /// Calls `attempt` on this pool and then on its regions, until it returns true.
     template <class Attempt> bool findMember(Attempt attempt);
 
-    [[nodiscard, gnu::always_inline]] Lane* cachedLane(Timeline& timeline) const noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Lane* cachedLane(Timeline& timeline) const noexcept {
         Lane* lane = timeline.lanes().find(this, slot_);
         return lane != nullptr && lane->pool == this ? lane : laneElsewhere(timeline);
     }
 
-    [[nodiscard, gnu::always_inline]] Lane* fastLane(Timeline& timeline) const noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Lane* fastLane(Timeline& timeline) const noexcept {
         return diverted() ? nullptr : cachedLane(timeline);
     }
 
-    [[nodiscard, gnu::cold]] Lane* laneElsewhere(Timeline& timeline) const noexcept;
+    [[nodiscard, MILA_COMPUTE_COLD]] Lane* laneElsewhere(Timeline& timeline) const noexcept;
     Lane& enter(Timeline& timeline);
     template <class Attempt> void* allocateBy(std::size_t bytes, Timeline& timeline, const Attempt& attempt);
     template <class Attempt> void untilThereIsRoom(std::size_t bytes, const Attempt& attempt);

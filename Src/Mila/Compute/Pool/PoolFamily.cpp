@@ -117,9 +117,9 @@ void Pool::sleep(Contents contents, const Progress& progress) {
     record(PoolEvent::slept);
 }
 
-void Pool::wake(HostCopy copy, const Progress& progress) {
+void Pool::wake(HostCopy hostCopy, const Progress& progress) {
     SleepingRegions regions{*this};
-    for (bool relativesTrimmed = false; const auto shortage = sleeper_.wake(std::ref(regions), copy, progress);) {
+    for (bool relativesTrimmed = false; const auto shortage = sleeper_.wake(std::ref(regions), hostCopy, progress);) {
         if (Pool& member = regions.owner(shortage->pool); !member.makeRoom(shortage->bytes, relativesTrimmed)) {
             member.throwOutOfMemory(shortage->bytes);
         }

@@ -1,15 +1,14 @@
 #include <Mila/Compute/Pool/Reclaimer.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-using namespace std::chrono_literals;
-
 /// Waits until a fence passes, and drops it. False if none is left that can.
 bool awaitAny(std::vector<Fence>& fences, Timeline& everything) {
     bool finished = false;
-    for (auto pause = 10us; !fences.empty(); pause = std::min(pause * 2, 1000us)) {
+    for (auto pause = Tuning::firstPause; !fences.empty(); pause = std::min(pause * 2, Tuning::longestPause)) {
         bool passed = false;
         std::shared_ptr<Timeline> pending;
         std::erase_if(fences, [&](const Fence& fence) {

@@ -56,7 +56,7 @@ bool Recorder::covers(const PoolName& pool) noexcept {
     return pool.memory.find(memory_) != std::string::npos;
 }
 
-Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(path)) {
+Recorder::Session::Session(const std::string& path) : file(System::File::toWrite(System::pathOf(path))) {
     file.append("mila-trace 3\n");
 }
 

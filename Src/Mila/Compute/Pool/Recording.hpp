@@ -8,7 +8,8 @@ namespace Mila::Dnn::Compute {
 
 /// Writes the process's allocations and frees, and the order of its streams, to a trace for `mila-compute replay`. It
 /// ends any earlier recording. Only the pools whose names contain `memory` are recorded, and slowed.
-/// `MILA_COMPUTE_TRACE=PATH` and `MILA_COMPUTE_TRACE_MEMORY=NAME` do the same. Throws `std::system_error`.
+/// `MILA_COMPUTE_TRACE=PATH` and `MILA_COMPUTE_TRACE_MEMORY=NAME` do the same. The path is in UTF-8.
+/// Throws `std::system_error`.
 void startRecording(const std::string& path, std::string memory = {});
 
 /// Ends the recording, if there is one.

@@ -198,7 +198,7 @@ std::optional<std::size_t> Supplier::goalBefore(std::size_t more) {
 
 void* Supplier::allocateExtensible(const Call& call, std::size_t capacity) {
     Extensibles& all = context_->extensibles;
-    const std::size_t rangeBytes = Extensibles::pageEndFor(std::max<std::size_t>(capacity, 1), granularity_);
+    const std::size_t rangeBytes = pageEndFor(std::max<std::size_t>(capacity, 1), granularity_);
     Extensible* block = nullptr;
     const auto reused = [&] { return (block = all.reuse(rangeBytes, call.lane.follower())) != nullptr; };
     const auto added = [&] { return (block = growth_->addExtensible(all, rangeBytes)) != nullptr; };
@@ -216,7 +216,7 @@ void* Supplier::allocateExtensible(const Call& call, std::size_t capacity) {
 // A page cannot move to the block's range, so free ones go back to the source as new ones come. A busy lane is never
 // idle, and its own go with a fence.
 bool Supplier::extend(Lane& lane, Extensible& block, std::size_t bytes) {
-    const std::size_t size = Extensibles::pageEndFor(bytes, granularity_);
+    const std::size_t size = pageEndFor(bytes, granularity_);
     if (size > block.capacity) {
         throw std::length_error("this block cannot be extended so far");
     }
@@ -236,7 +236,7 @@ bool Supplier::extend(Lane& lane, Extensible& block, std::size_t bytes) {
 
 // A graph may run again at any time, so a block that one uses keeps its pages.
 void Supplier::shrink(Lane& lane, Extensible& block, std::size_t bytes) {
-    if (const std::size_t size = Extensibles::pageEndFor(bytes, granularity_); size < block.size) {
+    if (const std::size_t size = pageEndFor(bytes, granularity_); size < block.size) {
         auto work = lane.workOn(block);
         if (std::ranges::none_of(work,
                                  [](const Fence& fence) { return fence.timeline->replays() && !fence.passed(); })) {

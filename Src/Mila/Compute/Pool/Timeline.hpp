@@ -1,6 +1,8 @@
 #pragma once
 
 #include <Mila/Compute/Platform/BriefLock.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/Horizon.hpp>
 
 #include <atomic>
@@ -21,7 +23,7 @@ public:
     static constexpr std::size_t count = 16;
 
     /// `usual` is the slot that this pool tries first. The lane may be stale, so its user checks it.
-    [[nodiscard, gnu::always_inline]] Lane* find(const Pool* pool, std::size_t usual) const noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Lane* find(const Pool* pool, std::size_t usual) const noexcept {
         return slots_[usual].pool.load(std::memory_order_acquire) == pool
                    ? slots_[usual].lane.load(std::memory_order_acquire)
                    : nullptr;
@@ -143,11 +145,7 @@ protected:
     Ticket cut() noexcept;
 
     /// Notes that all tickets up to this one are reached; by default, all that there will ever be.
-    void advance(Ticket ticket = lastTicket) noexcept {
-        Ticket done = done_.load();
-        while (done < ticket && !done_.compare_exchange_weak(done, ticket)) {
-        }
-    }
+    void advance(Ticket ticket = lastTicket) noexcept { Detail::raiseTo(done_, ticket); }
 
     /// The mark of a fence that was recorded earlier.
     [[nodiscard]] Mark markOf(Ticket ticket, const Detail::Horizon& followed = {}) noexcept;

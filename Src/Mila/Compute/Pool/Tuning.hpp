@@ -210,4 +210,35 @@ inline constexpr std::chrono::milliseconds graphEndDelay{5};
 /// A trim that frees so many bytes of records has `malloc` pass them on to the system.
 inline constexpr std::size_t recordsWorthReturning = 4 * mebibyte;
 
+/// A wait for any of several streams must poll. Its pauses double, so that a short wait ends soon and a long one is
+/// cheap.
+inline constexpr std::chrono::microseconds firstPause{10};
+inline constexpr std::chrono::microseconds longestPause{1000};
+
+/// Between looks at another thread's release of pages: about one call of the driver's.
+inline constexpr std::chrono::microseconds pauseForReleases{100};
+
+// Steps and batches. These are round numbers, and were not tuned.
+
+/// What one thread takes at a time, when several copy memory or give it back.
+inline constexpr std::size_t transferChunkBytes = 4 * mebibyte;
+inline constexpr std::size_t decommitChunkBytes = 32 * mebibyte;
+
+/// A new range of addresses is so many times the one that was outgrown, and less where addresses are limited.
+inline constexpr std::size_t rangeGrowth = 8;
+inline constexpr std::size_t rangeGrowthUnderLimit = 2;
+
+/// Records of blocks are made in batches that double, so that a lane with few blocks stays small.
+inline constexpr std::size_t leastRecordsInBatch = 16;
+inline constexpr std::size_t mostRecordsInBatch = 128;
+
+/// With more blocks, a sparse table of them would outgrow the processor's cache.
+inline constexpr std::size_t mostBlocksInSparseTable = 32768;
+
+/// A lane counts as active if it made one of the last so many requests for each lane.
+inline constexpr std::size_t recentRequestsForEachLane = 4;
+
+/// Past so many timelines for each busy span, those whose work has ended are dropped.
+inline constexpr std::size_t timelinesForEachBusySpan = 4;
+
 } // namespace Mila::Dnn::Compute::Detail::Tuning

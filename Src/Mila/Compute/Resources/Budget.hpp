@@ -3,6 +3,7 @@
 #include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/OutOfMemory.hpp>
 #include <Mila/Compute/Pool/Recording.hpp>
 #include <Mila/Compute/Resources/Identity.hpp>
@@ -191,8 +192,7 @@ private:
         }
         refund.cancel();
         live = std::min<std::size_t>(live + bytes, account.live); // An out-of-memory handler may have freed some.
-        for (std::size_t peak = account.peak; peak < live && !account.peak.compare_exchange_weak(peak, live);) {
-        }
+        Detail::raiseTo(account.peak, live);
     }
 
     void* do_allocate(std::size_t bytes, std::size_t alignment) override { return allocateAsync(bytes, {}, alignment); }

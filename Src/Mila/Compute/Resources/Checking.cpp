@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
 
@@ -20,10 +21,9 @@ struct Checks {
     std::vector<Pool*> pools;
 };
 
-[[gnu::constructor]] void countThisCopy() { ++processWide<Checks>().copies; }
+MILA_COMPUTE_AT_LOAD(countThisCopy) { ++processWide<Checks>().copies; }
 
-// The lowest priority runs last, after the destructors of statics.
-[[gnu::destructor(101)]] void listLeaks() {
+MILA_COMPUTE_AFTER_STATICS(listLeaks) {
     auto& checks = processWide<Checks>();
     if (--checks.copies != 0) {
         return;

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Limits.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/Checking.hpp>
@@ -76,7 +77,7 @@ struct CpuPool {
 
 // Before any thread can fork while another is half-way through making these. And before the program's own fork
 // handlers, so that those take their locks first, as they do with `malloc`.
-[[gnu::constructor(101)]] void makeCpuPool() { processWide<CpuPool>(); }
+MILA_COMPUTE_BEFORE_STATICS(makeCpuPool) { processWide<CpuPool>(); }
 
 } // namespace
 

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Cuda/ShareableHandle.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaSource.hpp>
@@ -95,9 +96,7 @@ private:
     /// As NCCL and network adapters need it.
     static CUmemAllocationProp shareable(const CudaDeviceProps& props) {
         CUmemAllocationProp kind = plain(props.ordinal);
-        if (props.attribute(CudaDeviceAttribute::HandleTypePosixFileDescriptorSupported) == 1) {
-            kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-        }
+        askForShareableHandles(kind, props);
         kind.allocFlags.gpuDirectRDMACapable =
             props.attribute(CudaDeviceAttribute::GPUDirectRDMAWithCudaVMMSupported) == 1 ? 1 : 0;
         return kind;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Cuda/StreamRef.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Pool.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -43,8 +44,8 @@ public:
     void deallocateOnOwnStream(void* pointer, std::size_t bytes) noexcept;
 
     /// The fast paths for a `Stream`. They fail for any other.
-    [[nodiscard, gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t alignment,
-                                                        const StreamRef& stream) {
+    [[nodiscard, MILA_COMPUTE_INLINE]] void* tryAllocate(std::size_t bytes, std::size_t alignment,
+                                                         const StreamRef& stream) {
         if (stream.link() == nullptr || pool_.diverted()) {
             return nullptr;
         }
@@ -52,8 +53,8 @@ public:
         return pool_.tryAllocate(bytes, alignment, stream.link()->timeline(), std::cref(direct));
     }
 
-    [[nodiscard, gnu::always_inline]] bool tryDeallocate(void* pointer, std::size_t bytes,
-                                                         const StreamRef& stream) noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] bool tryDeallocate(void* pointer, std::size_t bytes,
+                                                          const StreamRef& stream) noexcept {
         if (stream.link() == nullptr || pool_.diverted()) {
             return false;
         }

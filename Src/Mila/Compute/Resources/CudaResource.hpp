@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/CudaPool.hpp>
 #include <Mila/Compute/Resources/PooledResource.hpp>
 #include <Mila/Compute/Resources/UseRecorder.hpp>
@@ -11,15 +12,15 @@ namespace Mila::Dnn::Compute {
 class CudaResource : public PooledResource {
 public:
     /// A block for work on `stream`. While the card has room, a call for device memory waits for no work.
-    [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& stream,
-                                                          std::size_t alignment = 1) const {
+    [[nodiscard, MILA_COMPUTE_INLINE]] void* allocateAsync(std::size_t bytes, const StreamRef& stream,
+                                                           std::size_t alignment = 1) const {
         void* pointer = cuda_->tryAllocate(bytes, alignment, stream);
         return pointer != nullptr ? pointer : cuda_->allocate(bytes, alignment, stream);
     }
 
     /// Frees a block after the work that is queued on `stream` and on the block's own. It waits for neither.
-    [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
-                                                std::size_t /*alignment*/ = 1) const noexcept {
+    [[MILA_COMPUTE_INLINE]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& stream,
+                                                 std::size_t /*alignment*/ = 1) const noexcept {
         if (!cuda_->tryDeallocate(pointer, bytes, stream)) [[unlikely]] {
             cuda_->deallocate(pointer, bytes, stream);
         }

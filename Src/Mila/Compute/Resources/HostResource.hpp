@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Cuda/StreamRef.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/PooledResource.hpp>
 
 namespace Mila::Dnn::Compute {
@@ -9,15 +10,15 @@ namespace Mila::Dnn::Compute {
 class HostResource : public PooledResource {
 public:
     /// Throws `OutOfMemory`, or `std::invalid_argument` for an alignment that is no power of two.
-    [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes,
-                                                     std::size_t alignment = alignof(std::max_align_t)) const {
+    [[nodiscard, MILA_COMPUTE_INLINE]] void* allocate(std::size_t bytes,
+                                                      std::size_t alignment = alignof(std::max_align_t)) const {
         void* pointer = threadTimeline != nullptr ? pool().tryAllocate(bytes, alignment, *threadTimeline) : nullptr;
         return pointer != nullptr ? pointer : pool().allocate(bytes, alignment, timeline());
     }
 
     /// Any thread may free a block.
-    [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes,
-                                           std::size_t /*alignment*/ = 1) const noexcept {
+    [[MILA_COMPUTE_INLINE]] void deallocate(void* pointer, std::size_t bytes,
+                                            std::size_t /*alignment*/ = 1) const noexcept {
         if (threadTimeline == nullptr || !pool().tryDeallocate(pointer, bytes, *threadTimeline)) [[unlikely]] {
             deallocateSlowly(pointer, bytes);
         }

@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Resources/Identity.hpp>
 
@@ -23,7 +24,7 @@ private:
 };
 
 // So that comparing needs no memory.
-[[gnu::constructor]] void makeIdentityProbe() { processWide<IdentityProbe>(); }
+MILA_COMPUTE_AT_LOAD(makeIdentityProbe) { processWide<IdentityProbe>(); }
 
 } // namespace
 

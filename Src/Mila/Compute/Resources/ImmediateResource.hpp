@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/HostResource.hpp>
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 
@@ -9,13 +10,13 @@ namespace Mila::Dnn::Compute {
 /// code needs no branch, and they take effect at once.
 class ImmediateResource : public HostResource {
 public:
-    [[nodiscard, gnu::always_inline]] void* allocateAsync(std::size_t bytes, const StreamRef& /*stream*/,
-                                                          std::size_t alignment = 1) const {
+    [[nodiscard, MILA_COMPUTE_INLINE]] void* allocateAsync(std::size_t bytes, const StreamRef& /*stream*/,
+                                                           std::size_t alignment = 1) const {
         return allocate(bytes, alignment);
     }
 
-    [[gnu::always_inline]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& /*stream*/,
-                                                std::size_t /*alignment*/ = 1) const noexcept {
+    [[MILA_COMPUTE_INLINE]] void deallocateAsync(void* pointer, std::size_t bytes, const StreamRef& /*stream*/,
+                                                 std::size_t /*alignment*/ = 1) const noexcept {
         deallocate(pointer, bytes);
     }
 

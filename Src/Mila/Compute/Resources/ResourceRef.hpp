@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Cuda/Stream.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 #include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
 
@@ -59,8 +60,8 @@ public:
     }
 
     /// Stream-ordered if the resource is, and with its device current if it needs that.
-    [[nodiscard, gnu::always_inline]] void* allocate(std::size_t bytes, std::size_t alignment,
-                                                     const StreamRef& stream) const {
+    [[nodiscard, MILA_COMPUTE_INLINE]] void* allocate(std::size_t bytes, std::size_t alignment,
+                                                      const StreamRef& stream) const {
         [[maybe_unused]] const auto bound = bind();
         if constexpr (!HasMemoryResourceTraits<R>) {
             return nullptr;
@@ -72,8 +73,8 @@ public:
     }
 
     /// Waits for the device first, if the resource cannot order the free itself.
-    [[gnu::always_inline]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment,
-                                           const StreamRef& stream) const noexcept {
+    [[MILA_COMPUTE_INLINE]] void deallocate(void* pointer, std::size_t bytes, std::size_t alignment,
+                                            const StreamRef& stream) const noexcept {
         [[maybe_unused]] const auto bound = prepareFree();
         if constexpr (IsStreamOrdered<R>) {
             get().deallocateAsync(pointer, bytes, stream, alignment);

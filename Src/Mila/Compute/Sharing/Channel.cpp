@@ -25,7 +25,7 @@ ShareChannel::ShareChannel(std::unique_ptr<System::Socket> socket) : socket_(std
                            "the token is of a release of MilaCompute that shares in another way");
     }
     if (answer.descriptors.empty()) {
-        throw std::system_error(std::make_error_code(std::errc::too_many_files_open), "cannot open shared memory");
+        throwOutOfDescriptors();
     }
     signals_ = std::make_shared<PeerSignals>(std::move(answer.descriptors.front()));
 }

@@ -6,6 +6,10 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
+[[noreturn]] inline void throwOutOfDescriptors() {
+    throw std::system_error(std::make_error_code(std::errc::too_many_files_open), "cannot open shared memory");
+}
+
 /// The connection between an importing process and an exporting one. It lasts as long as both do.
 ///
 /// The importer asks and the exporter answers, in CBOR:

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Cuda/ShareableHandle.hpp>
 #include <Mila/Compute/Sharing/Exporter.hpp>
 #include <Mila/Compute/Sharing/Sharing.hpp>
 #include <Mila/Compute/Sharing/Token.hpp>
@@ -48,8 +49,7 @@ public:
             const std::size_t count = std::min(pages.size() - from, System::Socket::mostDescriptors);
             arrived = exporter_->ask({{"id", import}, {"from", from}, {"count", count}}, mapArrived).descriptors;
             if (arrived.size() != count) {
-                throw std::system_error(std::make_error_code(std::errc::too_many_files_open),
-                                        "cannot open shared memory");
+                throwOutOfDescriptors();
             }
         }
         mapArrived();
@@ -65,9 +65,8 @@ private:
         Address at = start;
         for (std::size_t index = 0; index < descriptors.size(); at += pages[index++].size) {
             CUmemGenericAllocationHandle page = 0;
-            check(driver().MemImportFromShareableHandle(&page,
-                                                        toPointer(static_cast<Address>(descriptors[index].get())),
-                                                        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
+            check(driver().MemImportFromShareableHandle(
+                      &page, toPointer(static_cast<Address>(descriptors[index].get())), shareableHandle),
                   "cuMemImportFromShareableHandle");
             const ScopeExit atEnd([page] { dispose([page] { return driver().MemRelease(page); }); });
             check(driver().MemMap(at, pages[index].size, 0, page, 0), "cuMemMap");

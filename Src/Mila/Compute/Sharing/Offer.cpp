@@ -1,3 +1,4 @@
+#include <Mila/Compute/Cuda/ShareableHandle.hpp>
 #include <Mila/Compute/Sharing/Offer.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -71,10 +72,9 @@ Offer::Guest::~Guest() {
 
 System::Descriptor Offer::Guest::descriptorOf(std::size_t page) const {
     offer_->checkContext();
-    int number = -1;
+    System::Descriptor::Number number = -1;
     check(
-        ContextScope(offer_->context)
-            ->MemExportToShareableHandle(&number, pages_.at(page).handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+        ContextScope(offer_->context)->MemExportToShareableHandle(&number, pages_.at(page).handle, shareableHandle, 0),
         "cuMemExportToShareableHandle");
     return System::Descriptor(number);
 }

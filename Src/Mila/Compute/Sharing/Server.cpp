@@ -127,7 +127,7 @@ std::shared_ptr<Offer> ShareServer::find(const Token::Secret& secret) {
 }
 
 // A connection that fails here is closed, and the other side reports that.
-void ShareServer::acceptAll(const System::Socket& listener) noexcept {
+void ShareServer::acceptAll(System::Socket& listener) noexcept {
     System::leaveSignalsToOthers();
     const auto visit = [this](std::unique_ptr<System::Socket> socket) {
         try {

@@ -19,7 +19,7 @@ public:
 private:
     class Visitor;
 
-    void acceptAll(const System::Socket& listener) noexcept;
+    void acceptAll(System::Socket& listener) noexcept;
     [[nodiscard]] std::shared_ptr<Offer> find(const Token::Secret& secret);
 
     Mutex mutex_;

@@ -2,6 +2,7 @@
 //
 // Each element passes through float, which holds all the others exactly. The rules have no branches, so that the
 // compiler makes vector code of them.
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Processor.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Tensor/SmallFloat.hpp>
@@ -9,6 +10,7 @@
 
 #include <cfenv>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 #include <span>
 
@@ -61,7 +63,8 @@ Word32 narrowToBFloat16(Word32 bits, Word32 nan) noexcept {
 
 /// Neither side need be aligned.
 template <class From, class To, class Rule>
-void mapWords(const std::byte* __restrict from, std::byte* __restrict to, std::size_t count, Rule rule) noexcept {
+void mapWords(const std::byte* MILA_COMPUTE_RESTRICT from, std::byte* MILA_COMPUTE_RESTRICT to, std::size_t count,
+              Rule rule) noexcept {
     for (std::size_t index = 0; index < count; ++index) {
         From word = 0;
         std::memcpy(&word, from + index * sizeof(From), sizeof word);
@@ -124,32 +127,20 @@ template <class Halves> void convertWith(const Conversion& conversion) noexcept 
     }
 }
 
-#ifdef MILA_COMPUTE_WIDE_VECTORS
-struct F16cHalves {
-    static constexpr std::size_t lanes = 8;
-
-    MILA_COMPUTE_WIDE_VECTORS static void toFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
-        for (; count >= lanes; count -= lanes, from += 2 * lanes, to += 4 * lanes) {
-            _mm256_storeu_ps(reinterpret_cast<float*>(to),
-                             _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
-        }
-        PlainHalves::toFloat(from, to, count);
+struct VectorHalves {
+    static void toFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        const std::size_t done = halvesToFloats(from, to, count);
+        PlainHalves::toFloat(from + 2 * done, to + 4 * done, count - done);
     }
-
-    MILA_COMPUTE_WIDE_VECTORS static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
-        for (; count >= lanes; count -= lanes, from += 4 * lanes, to += 2 * lanes) {
-            _mm_storeu_si128(
-                reinterpret_cast<__m128i*>(to),
-                _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(from)), _MM_FROUND_TO_NEAREST_INT));
-        }
-        PlainHalves::fromFloat(from, to, count);
+    static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
+        const std::size_t done = floatsToHalves(from, to, count);
+        PlainHalves::fromFloat(from + 4 * done, to + 2 * done, count - done);
     }
 };
 
-MILA_COMPUTE_WIDE_VECTORS void convertWithWideVectors(const Conversion& conversion) noexcept {
-    convertWith<F16cHalves>(conversion);
+[[MILA_COMPUTE_WIDE_VECTORS]] void convertWithWideVectors(const Conversion& conversion) noexcept {
+    convertWith<VectorHalves>(conversion);
 }
-#endif
 
 void calculate(const Conversion& conversion) noexcept {
     // Sums of floats round the subnormal results.
@@ -161,25 +152,20 @@ void calculate(const Conversion& conversion) noexcept {
     };
     setRounding(FE_TONEAREST);
     const ScopeExit atEnd([&] { setRounding(rounding); });
-#ifdef MILA_COMPUTE_WIDE_VECTORS
-    if (hasWideVectors()) {
-        return convertWithWideVectors(conversion);
-    }
-#endif
-    convertWith<PlainHalves>(conversion);
+    (hasWideVectors() ? convertWithWideVectors : convertWith<PlainHalves>)(conversion);
 }
 
 /// From 16 bits to 8, a table of all the results is quicker than vectors of floats.
 template <ElementType From, ElementType To> void lookUp(const Conversion& conversion) noexcept {
-    static const auto results = [] {
-        std::array<std::byte, 1 << 16> table{};
+    static constinit std::array<std::byte, 1 << 16> results{};
+    static constinit std::once_flag made; // A guarded static could be left locked by a fork.
+    std::call_once(made, [] {
         std::array<std::uint16_t, 256> codes{};
-        for (std::size_t first = 0; first < table.size(); first += codes.size()) {
+        for (std::size_t first = 0; first < results.size(); first += codes.size()) {
             std::iota(codes.begin(), codes.end(), static_cast<std::uint16_t>(first));
-            calculate({std::as_bytes(std::span(codes)).data(), From, &table[first], To, codes.size()});
+            calculate({std::as_bytes(std::span(codes)).data(), From, &results[first], To, codes.size()});
         }
-        return table;
-    }();
+    });
     mapWords<std::uint16_t, std::byte>(conversion.from, conversion.to, conversion.count,
                                        [](std::uint16_t code) { return results[code]; });
 }

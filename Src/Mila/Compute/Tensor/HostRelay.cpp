@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/CurrentDevice.hpp>
 #include <Mila/Compute/Cuda/Pointers.hpp>
+#include <Mila/Compute/Platform/ProgressReports.hpp>
 #include <Mila/Compute/Pool/Parcels.hpp>
 #include <Mila/Compute/Resources/CudaStaging.hpp>
 #include <Mila/Compute/Tensor/HostRelay.hpp>
@@ -55,11 +56,7 @@ void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSi
         const auto serve = [&, &members = convoy](std::size_t span, Span part, std::byte* bytes) {
             side(members.runs[span], part.address - members.spans[span].address, {bytes, part.size});
         };
-        const auto report = [&](std::size_t done, std::size_t /*all*/) {
-            if (progress && before + done < total) {
-                progress(before + done, total);
-            }
-        };
+        const Progress report = asPartOf(progress, before, total);
         const PageSource::Transfer transfer{.toHost = toHost, .spans = convoy.spans, .copy = serve, .progress = report};
         const Parcels parcels(convoy.spans);
         if (way == Convoy::inPlace) {

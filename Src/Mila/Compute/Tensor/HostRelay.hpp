@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Progress.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
 namespace Mila::Dnn::Compute::Detail {

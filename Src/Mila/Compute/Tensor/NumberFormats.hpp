@@ -1,7 +1,7 @@
 // How values become the bits of the small number types, and back.
 #pragma once
 
-#include <Mila/Compute/Platform/Anywhere.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
 #include <cstdint>
 
@@ -26,7 +26,7 @@ template <int ExponentBits, int MantissaBits, Specials Highest> struct FloatForm
 
     MILA_COMPUTE_ANYWHERE static constexpr unsigned encode(double value) noexcept {
         constexpr std::uint64_t doubleOne = std::uint64_t{1} << 52;
-        const auto word = __builtin_bit_cast(std::uint64_t, value);
+        const auto word = bitCast<std::uint64_t>(value);
         const std::uint64_t magnitude = word << 1 >> 1;
         if (magnitude > 0x7FF * doubleOne) {
             return sign - 1;
@@ -44,12 +44,12 @@ template <int ExponentBits, int MantissaBits, Specials Highest> struct FloatForm
     MILA_COMPUTE_ANYWHERE static constexpr float decode(unsigned bits) noexcept {
         const unsigned code = bits & (sign - 1);
         const bool infinite = Highest == Specials::infinityAndNan && code == largest + 1;
-        float magnitude = __builtin_bit_cast(float, infinite ? 0x7F800000U : 0x7FC00000U);
+        float magnitude = bitCast<float>(infinite ? 0x7F800000U : 0x7FC00000U);
         if (code <= largest) {
             const unsigned steps = code < one ? 0 : code / one - 1;
             const int power = leastExponent + static_cast<int>(steps) - MantissaBits;
             magnitude = static_cast<float>((code - steps * one) *
-                                           __builtin_bit_cast(double, static_cast<std::uint64_t>(power + 1023) << 52));
+                                           bitCast<double>(static_cast<std::uint64_t>(power + 1023) << 52));
         }
         return (bits & sign) != 0 ? -magnitude : magnitude;
     }
@@ -60,7 +60,7 @@ struct PowerFormat {
     static constexpr unsigned nan = 0xFF;
 
     MILA_COMPUTE_ANYWHERE static constexpr unsigned encode(double value) noexcept {
-        const std::uint64_t magnitude = __builtin_bit_cast(std::uint64_t, value) << 1 >> 1;
+        const std::uint64_t magnitude = bitCast<std::uint64_t>(value) << 1 >> 1;
         const int code = static_cast<int>(shiftRounding(magnitude, 52)) - 1023 + 127;
         return magnitude > std::uint64_t{0x7FF} << 52 ? nan
                : code < 0                             ? 0
@@ -69,7 +69,7 @@ struct PowerFormat {
     }
 
     MILA_COMPUTE_ANYWHERE static constexpr float decode(unsigned bits) noexcept {
-        return __builtin_bit_cast(float, bits == nan ? 0x7FC00000U : bits == 0 ? 1U << 22 : bits << 23);
+        return bitCast<float>(bits == nan ? 0x7FC00000U : bits == 0 ? 1U << 22 : bits << 23);
     }
 };
 

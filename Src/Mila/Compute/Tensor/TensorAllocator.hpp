@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/ResourceRef.hpp>
 
 #include <algorithm>
@@ -35,14 +36,14 @@ public:
     TensorAllocator& operator=(const TensorAllocator&) = default;
     ~TensorAllocator() = default;
 
-    [[nodiscard, gnu::always_inline]] T* allocate(std::size_t count) const {
+    [[nodiscard, MILA_COMPUTE_INLINE]] T* allocate(std::size_t count) const {
         if (count > std::numeric_limits<std::size_t>::max() / sizeof(T)) {
             throw std::bad_array_new_length();
         }
         return static_cast<T*>(resource_.allocate(count * sizeof(T), alignment, stream_));
     }
 
-    [[gnu::always_inline]] void deallocate(T* pointer, std::size_t count) const noexcept {
+    [[MILA_COMPUTE_INLINE]] void deallocate(T* pointer, std::size_t count) const noexcept {
         resource_.deallocate(pointer, count * sizeof(T), alignment, freeStream_);
     }
 

@@ -116,6 +116,7 @@ template <class T, std::size_t Rank> std::size_t bytesOfShape(const Shape<Rank>&
 template <class T, class R, std::size_t Rank = 1>
 class TensorBuffer : public Detail::ViewCalls<TensorBuffer<T, R, Rank>> {
 public:
+    using value_type = T;
     using View = TensorView<T, MemoryOf<R>, Rank>;
     using ConstView = TensorView<const T, MemoryOf<R>, Rank>;
 

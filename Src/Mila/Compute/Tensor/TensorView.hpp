@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 #include <Mila/Compute/Tensor/Elements.hpp>
 #include <Mila/Compute/Tensor/Layout.hpp>
@@ -14,7 +15,8 @@ namespace Detail {
 #if defined(__CUDA_ARCH__)
 template <class R> __device__ void guardAccess() {}
 #elif defined(__CUDACC__)
-[[gnu::error("The host cannot access this resource's memory: copy it to a host-accessible resource first")]] void
+[[MILA_COMPUTE_ERROR_IF_CALLED(
+    "The host cannot access this resource's memory: copy it to a host-accessible resource first")]] void
 hostAccessToDeviceMemory();
 template <class R> void guardAccess() {
     if constexpr (!IsHostMemoryResource<R>) {

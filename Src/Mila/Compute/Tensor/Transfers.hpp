@@ -1,7 +1,6 @@
 // The moves of bytes that `copy`, `fill`, loading and saving choose among.
 #pragma once
 
-#include <Mila/Compute/Pool/Progress.hpp>
 #include <Mila/Compute/Tensor/CopyPlan.hpp>
 #include <Mila/Compute/Tensor/ElementType.hpp>
 #include <Mila/Compute/Tensor/MemoryKind.hpp>

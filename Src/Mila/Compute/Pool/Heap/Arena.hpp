@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/PlaceMemory.hpp>
 #include <Mila/Compute/Pool/Heap/StitchCache.hpp>
 
@@ -61,7 +62,7 @@ public:
     }
 
     /// Serves the request from a hole, in a few steps. Null if that finds none.
-    [[gnu::always_inline]] Block* takeQuickly(std::size_t size) {
+    [[MILA_COMPUTE_INLINE]] Block* takeQuickly(std::size_t size) {
         Block* hole = heap_.find(size);
         return hole != nullptr ? place(hole, *hole, size) : nullptr;
     }
@@ -90,7 +91,7 @@ public:
     /// block is free.
     Block* align(Block* block, std::size_t size, std::size_t alignment);
 
-    [[gnu::always_inline]] void give(Block* block) noexcept {
+    [[MILA_COMPUTE_INLINE]] void give(Block* block) noexcept {
         if (block->stitch != nullptr) [[unlikely]] {
             stitches_.give(block);
         } else {
@@ -128,7 +129,7 @@ public:
 
 private:
     // A small block that must cut into a large hole leaves a pocket before itself, which the next small ones fill.
-    [[gnu::always_inline]] Block* place(Block* hole, Span run, std::size_t size) {
+    [[MILA_COMPUTE_INLINE]] Block* place(Block* hole, Span run, std::size_t size) {
         Block* block = size < Tuning::smallBytes && run.size >= Tuning::pocketBytes
                            ? heap_.take(hole, Span{run.address + Tuning::pocketBytes - size, size})
                        : run.address == hole->address ? heap_.take(hole, size)

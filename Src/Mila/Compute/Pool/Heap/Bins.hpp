@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/Block.hpp>
 
 #include <array>
@@ -35,7 +36,7 @@ public:
         return (bits >> (mantissaBits - stepBits)) - (exponentOfHalf << stepBits);
     }
 
-    [[gnu::always_inline]] void add(Block* block, Index bin) noexcept {
+    [[MILA_COMPUTE_INLINE]] void add(Block* block, Index bin) noexcept {
         block->bin = static_cast<std::uint16_t>(bin);
         block->link = &firsts_[bin];
         block->next = std::exchange(firsts_[bin], block);
@@ -44,7 +45,7 @@ public:
         filledWords_ |= 1U << (bin / 64);
     }
 
-    [[gnu::always_inline]] void remove(Block* block) noexcept {
+    [[MILA_COMPUTE_INLINE]] void remove(Block* block) noexcept {
         const Index bin = block->bin;
         Block* const next = block->next;
         *(next->link = block->link) = next;
@@ -56,7 +57,7 @@ public:
     [[nodiscard]] const Block* end() const noexcept { return &end_; }
 
     /// The first block of the next list that has one, or null.
-    [[nodiscard, gnu::always_inline]] Block* firstAbove(Index bin) noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Block* firstAbove(Index bin) noexcept {
         Index word = bin / 64;
         std::uint64_t bits = filled_[word] & (~std::uint64_t{1} << (bin % 64));
         while (bits == 0) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/Block.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
 #include <list>
@@ -70,8 +72,8 @@ public:
     [[nodiscard]] std::size_t bytes() const noexcept { return records_ * sizeof(Block); }
 
 private:
-    [[gnu::noinline]] std::size_t refill() {
-        const std::size_t count = std::clamp<std::size_t>(records_, 16, 128);
+    [[MILA_COMPUTE_NOINLINE]] std::size_t refill() {
+        const std::size_t count = std::clamp(records_, Tuning::leastRecordsInBatch, Tuning::mostRecordsInBatch);
         for (Block& block : batches_.emplace_back(count)) {
             put(&block);
         }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/Block.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <array>
 #include <bit>
@@ -18,7 +20,7 @@ public:
     BlockTable& operator=(const BlockTable&) = delete;
     ~BlockTable() = default;
 
-    [[gnu::always_inline]] void insert(Block* block) noexcept {
+    [[MILA_COMPUTE_INLINE]] void insert(Block* block) noexcept {
         if (count_ >= mostBlocks_) [[unlikely]] {
             rehash(count_ + 1);
         }
@@ -27,12 +29,12 @@ public:
     }
 
     /// Readies the cache for inserting a block with that key.
-    [[gnu::always_inline]] void prefetch(Address key) const noexcept {
-        __builtin_prefetch(static_cast<const void*>(&buckets_[bucketOf(key)]), 1);
+    [[MILA_COMPUTE_INLINE]] void prefetch(Address key) const noexcept {
+        prefetchToWrite(static_cast<const void*>(&buckets_[bucketOf(key)]));
     }
 
     /// The link that points at the block, or at null if there is none.
-    [[gnu::always_inline]] Block** find(Address key) noexcept {
+    [[MILA_COMPUTE_INLINE]] Block** find(Address key) noexcept {
         Block** link = &buckets_[bucketOf(key)];
         while (*link != nullptr && (*link)->key != key) [[unlikely]] {
             link = &(*link)->next;
@@ -40,7 +42,7 @@ public:
         return link;
     }
 
-    [[gnu::always_inline]] Block* erase(Block** link) noexcept {
+    [[MILA_COMPUTE_INLINE]] Block* erase(Block** link) noexcept {
         --count_;
         return std::exchange(*link, (*link)->next);
     }
@@ -70,13 +72,15 @@ public:
 
 private:
     // A sparse table keeps the search loop predictable. Once it outgrows the cache, its size matters more.
-    static constexpr std::size_t bucketsFor(std::size_t blocks) noexcept { return blocks * (blocks <= 32768 ? 8 : 2); }
+    static constexpr std::size_t bucketsFor(std::size_t blocks) noexcept {
+        return blocks * (blocks <= Tuning::mostBlocksInSparseTable ? 8 : 2);
+    }
 
     [[nodiscard]] std::size_t bucketOf(Address key) const noexcept { return scatter(key) & mask_; }
 
     void link(Block* block) noexcept { block->next = std::exchange(buckets_[bucketOf(block->key)], block); }
 
-    [[gnu::noinline]] void rehash(std::size_t blocks) noexcept {
+    [[MILA_COMPUTE_NOINLINE]] void rehash(std::size_t blocks) noexcept {
         const std::size_t most = std::max(firstBlocks, std::bit_ceil(blocks));
         if (std::exchange(mostBlocks_, most) == most) {
             return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/Bins.hpp>
 #include <Mila/Compute/Pool/Heap/BlockStore.hpp>
 #include <Mila/Compute/Pool/Tuning.hpp>
@@ -17,7 +18,7 @@ namespace Mila::Dnn::Compute::Detail {
 class Heap {
 public:
     /// A free block of at least `size`, close to it. Null if there is none but the tail.
-    [[nodiscard, gnu::always_inline]] Block* find(std::size_t size) noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Block* find(std::size_t size) noexcept {
         const Bins::Index bin = Bins::of(size);
         std::size_t tries = Tuning::holesInQuickSearch;
         for (Block* block = bins_.first(bin); block != bins_.end() && tries-- > 0; block = block->next) {
@@ -33,7 +34,7 @@ public:
     }
 
     /// Uses the first `size` bytes of a free block.
-    [[gnu::always_inline]] Block* take(Block* hole, std::size_t size) {
+    [[MILA_COMPUTE_INLINE]] Block* take(Block* hole, std::size_t size) {
         assert(hole->free && size != 0 && size <= hole->size);
         if (hole->size == size) {
             bins_.remove(hole);
@@ -65,7 +66,7 @@ public:
     }
 
     /// Frees a used block, and returns the free block that it is now part of.
-    [[gnu::always_inline]] Block* give(Block* block) noexcept {
+    [[MILA_COMPUTE_INLINE]] Block* give(Block* block) noexcept {
         assert(!block->free && !block->onLoan && !block->usedElsewhere && block->fences == 0);
         Block* const before = block->before;
         Block* const after = block->after;
@@ -169,7 +170,7 @@ private:
         return hole->after == top_ ? Bins::aside : Bins::of(size);
     }
 
-    [[gnu::always_inline]] void resize(Block* hole, std::size_t size) noexcept {
+    [[MILA_COMPUTE_INLINE]] void resize(Block* hole, std::size_t size) noexcept {
         hole->size = size;
         if (const Bins::Index bin = binOf(hole, size); bin != hole->bin) {
             bins_.remove(hole);

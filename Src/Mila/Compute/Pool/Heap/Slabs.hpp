@@ -1,7 +1,7 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/BlockTable.hpp>
-#include <Mila/Compute/Pool/Invariant.hpp>
 #include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <list>
@@ -32,7 +32,7 @@ public:
     };
 
     /// Zero if no slab has room. `bytes` is from 1 to `Tuning::tinyBytes`.
-    [[gnu::always_inline]] Address take(std::size_t bytes) noexcept {
+    [[MILA_COMPUTE_INLINE]] Address take(std::size_t bytes) noexcept {
         auto& withRoom = withRoom_[classOf(bytes)];
         if (withRoom.empty()) [[unlikely]] {
             return 0;
@@ -61,7 +61,7 @@ public:
     }
 
     /// The live block that starts there. Its slab is null if there is none.
-    [[nodiscard, gnu::always_inline]] Slot find(Address address) noexcept {
+    [[nodiscard, MILA_COMPUTE_INLINE]] Slot find(Address address) noexcept {
         const Block* block = *byStart_.find(address / Tuning::slabBytes);
         if (block == nullptr || block->address > address) {
             block = *byStart_.find(address / Tuning::slabBytes - 1);
@@ -77,7 +77,7 @@ public:
     }
 
     /// Frees a slot. Returns its slab's block if that is no longer needed: the last of each size stays if `keepOne`.
-    [[gnu::always_inline]] Block* give(Slot slot, bool keepOne) noexcept {
+    [[MILA_COMPUTE_INLINE]] Block* give(Slot slot, bool keepOne) noexcept {
         Slab& slab = *slot.slab;
         auto& withRoom = withRoom_[classOf(slab.slotBytes)];
         if (slab.freeSlots == 0) {
@@ -122,7 +122,7 @@ public:
 private:
     static std::size_t classOf(std::size_t bytes) noexcept { return (bytes - 1) / Slab::step; }
 
-    [[gnu::noinline]] Block* remove(Slab& slab) noexcept {
+    [[MILA_COMPUTE_NOINLINE]] Block* remove(Slab& slab) noexcept {
         Block* block = byStart_.erase(byStart_.find(slab.block->key));
         block->slab = nullptr;
         withRoom_[classOf(slab.slotBytes)].erase(slab.self);

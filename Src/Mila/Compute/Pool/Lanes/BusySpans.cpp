@@ -1,5 +1,6 @@
 #include <Mila/Compute/Pool/Invariant.hpp>
 #include <Mila/Compute/Pool/Lanes/BusySpans.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <bit>
 #include <cassert>
@@ -92,7 +93,7 @@ void BusySpans::mark(Span span, const WorkPair& work) {
     if (work[0].reached() && work[1].reached()) {
         return;
     }
-    if (timelines_.size() > 4 * entries_.size() + Tuning::busySpansWithoutPolling) {
+    if (timelines_.size() > Tuning::timelinesForEachBusySpan * entries_.size() + Tuning::busySpansWithoutPolling) {
         dropReached();
     }
     entries_.reserve(std::bit_ceil(entries_.size() + 2));

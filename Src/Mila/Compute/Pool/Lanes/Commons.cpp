@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Pool/Lanes/Commons.hpp>
 
@@ -149,7 +150,7 @@ bool Commons::takeBack(Block* block, const BusySpans::WorkPair& work) noexcept {
         block->stitch->lastWork = {work[0].fence(), work[1].fence()};
     }
     if (size > policy_.keptSize()) {
-        policy_.noteReturn(BiasedLock::thisThread());
+        policy_.noteReturn(thisThread());
     }
     lentBytes_.subtract(size);
     block->onLoan = false;

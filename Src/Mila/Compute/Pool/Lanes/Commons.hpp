@@ -93,7 +93,7 @@ public:
     /// About how much is not on loan. Any thread may ask.
     [[nodiscard]] std::size_t freeBytes() const noexcept {
         const std::size_t lent = lentBytes();
-        return std::max(bytes(), lent) - lent;
+        return beyond(bytes(), lent);
     }
 
     void shrinkRecords() noexcept;

@@ -1,4 +1,5 @@
 // A lane's life: opening, retiring, and checking itself.
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Pool/Lanes/Lane.hpp>
 
@@ -25,7 +26,7 @@ bool Lane::enter(const Timeline& timeline) noexcept {
         return false;
     }
     ++callers_;
-    lastCaller_.store(BiasedLock::thisThread(), std::memory_order_relaxed);
+    lastCaller_.store(thisThread(), std::memory_order_relaxed);
     return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Pool/Heap/Slabs.hpp>
 #include <Mila/Compute/Pool/Lanes/Commons.hpp>
 #include <Mila/Compute/Pool/Lanes/LaneContext.hpp>
@@ -46,8 +47,8 @@ public:
 
     /// Serves a request without asking any timeline. Null if it cannot, or `allowed()` says no.
     template <class Allowed>
-    [[gnu::always_inline]] void* tryAllocate(std::size_t bytes, std::size_t size, const Timeline& timeline,
-                                             Allowed allowed) {
+    [[MILA_COMPUTE_INLINE]] void* tryAllocate(std::size_t bytes, std::size_t size, const Timeline& timeline,
+                                              Allowed allowed) {
         const Guard guard(lock);
         if (timeline_.get() != &timeline || deferred_.bytes() > collectAbove_) [[unlikely]] {
             return nullptr;
@@ -67,7 +68,7 @@ public:
 
     /// Frees a block that only this lane's timeline has used. False if it is any other, or `allowed()` says no.
     template <class Allowed>
-    [[gnu::always_inline]] bool tryFree(Address key, std::size_t bytes, Timeline& timeline, Allowed allowed) noexcept {
+    [[MILA_COMPUTE_INLINE]] bool tryFree(Address key, std::size_t bytes, Timeline& timeline, Allowed allowed) noexcept {
         const Guard guard(lock);
         Block** link = live_.find(key);
         Block* block = *link;
@@ -76,8 +77,8 @@ public:
             return false;
         }
         if (!block->onLoan) [[likely]] { // The commons' lock guards a loan's neighbours.
-            __builtin_prefetch(block->before, 1);
-            __builtin_prefetch(block->after, 1);
+            prefetchToWrite(block->before);
+            prefetchToWrite(block->after);
         }
         if (!allowed()) [[unlikely]] {
             return false;
@@ -93,12 +94,12 @@ public:
     }
 
     /// The same two for a block in a slab.
-    [[gnu::always_inline]] void* tryAllocateTiny(std::size_t bytes, const Timeline& timeline) noexcept {
+    [[MILA_COMPUTE_INLINE]] void* tryAllocateTiny(std::size_t bytes, const Timeline& timeline) noexcept {
         const Guard guard(lock);
         return timeline_.get() == &timeline ? takeSlot(bytes) : nullptr;
     }
 
-    [[gnu::always_inline]] bool tryFreeTiny(Address key, std::size_t bytes) noexcept {
+    [[MILA_COMPUTE_INLINE]] bool tryFreeTiny(Address key, std::size_t bytes) noexcept {
         const Guard guard(lock);
         const Slabs::Slot slot = slabs_.find(key);
         return slot.slab != nullptr && slot.requested() == bytes && (freeSlot(slot), true);
@@ -188,7 +189,7 @@ public:
         return inOrder_ && kind_ != Kind::orphans ? timeline_.get() : nullptr;
     }
     [[nodiscard]] bool hasCallers() const noexcept { return callers_ != 0; }
-    [[nodiscard]] bool usedByThisThread() const noexcept { return lastCaller_ == BiasedLock::thisThread(); }
+    [[nodiscard]] bool usedByThisThread() const noexcept { return lastCaller_ == thisThread(); }
     [[nodiscard]] std::size_t allocations() const noexcept { return account_.allocations.get(); }
     [[nodiscard]] std::size_t borrowedBytes() const noexcept { return borrowedBytes_.get(); }
     [[nodiscard]] Usage::Account& account() noexcept { return account_; }
@@ -196,7 +197,7 @@ public:
     /// About how much of its own memory is free or deferred.
     [[nodiscard]] std::size_t spareBytes() const noexcept {
         const std::size_t live = account_.liveBytes.get();
-        return std::max(bytes() + borrowedBytes_.get(), live) - live;
+        return beyond(bytes() + borrowedBytes_.get(), live);
     }
 
     /// In a forked child.
@@ -216,11 +217,11 @@ private:
 
     [[nodiscard]] bool borrows(std::size_t size) const noexcept { return commons_->lends(size) && !keepsLayout(); }
 
-    [[gnu::always_inline]] Block* takeQuickly(std::size_t size) MILA_REQUIRES(lock) {
+    [[MILA_COMPUTE_INLINE]] Block* takeQuickly(std::size_t size) MILA_REQUIRES(lock) {
         return arena_ && commons_->allowsOwnHoles(size) ? arena_->takeQuickly(size) : nullptr;
     }
 
-    [[gnu::always_inline]] void* makeLive(Block* block, std::size_t bytes) noexcept MILA_REQUIRES(lock) {
+    [[MILA_COMPUTE_INLINE]] void* makeLive(Block* block, std::size_t bytes) noexcept MILA_REQUIRES(lock) {
         block->requested = bytes;
         live_.insert(block);
         account_.liveBytes.add(bytes);
@@ -228,14 +229,14 @@ private:
         return toPointer(block->key);
     }
 
-    [[gnu::always_inline]] Block* endLife(Block** link) noexcept MILA_REQUIRES(lock) {
+    [[MILA_COMPUTE_INLINE]] Block* endLife(Block** link) noexcept MILA_REQUIRES(lock) {
         Block* block = live_.erase(link);
         account_.liveBytes.subtract(block->requested);
         account_.frees.add(1);
         return block;
     }
 
-    [[gnu::always_inline]] void* takeSlot(std::size_t bytes) noexcept MILA_REQUIRES(lock) {
+    [[MILA_COMPUTE_INLINE]] void* takeSlot(std::size_t bytes) noexcept MILA_REQUIRES(lock) {
         const Address slot = slabs_.take(bytes);
         if (slot != 0) [[likely]] {
             account_.liveBytes.add(bytes);
@@ -244,7 +245,7 @@ private:
         return toPointer(slot);
     }
 
-    [[gnu::always_inline]] void freeSlot(Slabs::Slot slot) noexcept MILA_REQUIRES(lock) {
+    [[MILA_COMPUTE_INLINE]] void freeSlot(Slabs::Slot slot) noexcept MILA_REQUIRES(lock) {
         account_.liveBytes.subtract(slot.requested());
         account_.frees.add(1);
         if (Block* unused = slabs_.give(slot, kind_ != Kind::orphans)) [[unlikely]] {

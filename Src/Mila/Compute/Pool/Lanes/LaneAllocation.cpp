@@ -1,4 +1,5 @@
 // How a lane serves a request, and trades memory with the commons.
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Pool/Lanes/Lane.hpp>
 #include <Mila/Compute/Pool/Recorder.hpp>
@@ -89,9 +90,9 @@ Block* Lane::borrow(Block* block, const Request& request) {
         block = commons_->arena().align(block, request.alignedSize, request.alignment);
     }
     tellAllocations();
-    commons_->lend(block, follower(), {this, BiasedLock::thisThread(), context_->usage.peakForEachAccount()});
+    commons_->lend(block, follower(), {this, thisThread(), context_->usage.peakForEachAccount()});
     borrowedBytes_.add(block->requested = request.forSlab ? request.size : request.bytes);
-    lastCaller_.store(BiasedLock::thisThread(), std::memory_order_relaxed);
+    lastCaller_.store(thisThread(), std::memory_order_relaxed);
     context_->homes.ofLoan(block->key).store(this, std::memory_order_release);
     return block;
 }

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Mutex.hpp>
 #include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/Statistics.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
 #include <utility>
@@ -62,7 +64,7 @@ public:
     }
 
     /// Call it after an allocation.
-    [[gnu::always_inline]] void watch(Account& account) noexcept {
+    [[MILA_COMPUTE_INLINE]] void watch(Account& account) noexcept {
         if (account.liveBytes.get() > account.allowance.get()) [[unlikely]] {
             divide(&account);
         }
@@ -86,7 +88,7 @@ public:
         for (const Account* account : family_->accounts) {
             if (all || account->pool == this) {
                 const std::size_t frees = account->frees.get();
-                sum.liveBlocks += std::max(account->allocations.get(), frees) - frees;
+                sum.liveBlocks += beyond(account->allocations.get(), frees);
                 sum.liveBytes += account->liveBytes.get();
                 sum.allocations += account->allocations.get();
             }
@@ -126,14 +128,14 @@ private:
     };
 
     // Lanes that have asked lately divide the room, so that they do not take it from each other in turn.
-    [[gnu::noinline]] void divide(Account* asking) noexcept {
+    [[MILA_COMPUTE_NOINLINE]] void divide(Account* asking) noexcept {
         Family& family = *family_;
         const Mutex::Guard guard(family.mutex);
         if (asking != nullptr) {
             asking->lastAsked = ++family.requests;
         }
         const std::uint64_t lately =
-            family.requests - std::min<std::uint64_t>(family.requests, 4 * family.accounts.size());
+            beyond(family.requests, Tuning::recentRequestsForEachLane * family.accounts.size());
         Tally all;
         Tally own;
         std::size_t used = 0;

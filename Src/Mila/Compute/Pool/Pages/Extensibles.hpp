@@ -29,13 +29,6 @@ public:
         std::shared_ptr<Range> range;
     };
 
-    /// Where the page ends that holds the last of so many bytes. Pages grow with their offset, so that a large block
-    /// has few, and yet little of the last is wasted.
-    static std::size_t pageEndFor(std::size_t bytes, std::size_t granularity) noexcept {
-        return roundUp(bytes, roundUp(std::max<std::size_t>(std::bit_floor(bytes) / Tuning::pageShareOfExtensible, 1),
-                                      granularity));
-    }
-
     /// An empty block in a new range.
     Extensible* add(std::shared_ptr<Range> range);
 

@@ -2,6 +2,7 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Pool/Pages/PageGrowth.hpp>
 #include <Mila/Compute/Pool/Pages/SegmentGrowth.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
 
@@ -121,7 +122,7 @@ void Growth::releasePages(Space& space, const SpanFilter& filter, bool discard, 
     const Space::Guard guard(space.lock);
     auto runs = space.arena().largestRuns(source_->shape().granularity, unbounded, filter);
     std::ranges::sort(runs, {}, &Run::address); // So that each `hole` is still what lies beyond the pages before.
-    std::size_t excess = goal != 0 ? held() - std::min(held(), goal) : unbounded; // Pages that sleep are not held.
+    std::size_t excess = goal != 0 ? beyond(held(), goal) : unbounded; // Pages that sleep are not held.
     for (const Run& run : runs) {
         for (Span pages : pages_.wholePages(run, true)) {
             if (excess != 0) {
@@ -228,7 +229,7 @@ void Growth::unreserveEmptyRanges() noexcept MILA_UNCHECKED_LOCKS {
 
 void Growth::awaitReleases() const {
     while (rangesInFlight_ > 0) {
-        std::this_thread::sleep_for(std::chrono::microseconds(100));
+        std::this_thread::sleep_for(Tuning::pauseForReleases);
     }
 }
 

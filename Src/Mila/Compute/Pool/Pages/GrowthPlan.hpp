@@ -15,7 +15,7 @@ struct GrowthPlan {
         for (const Run& run : runs) {
             if (run.end() == top.address && run.hole->origin == top.origin) {
                 plan.tail = run;
-            } else if (leastSaving != unknownSize) {
+            } else if (leastSaving != unbounded) {
                 plan.holes.push_back(run);
             }
         }
@@ -24,10 +24,10 @@ struct GrowthPlan {
             (stitch.bytes() < size && stitch.bytes() - plan.tail.size < leastSaving)) {
             plan.holes.clear();
             plan.used.assign(plan.tail.size != 0 ? 1 : 0, plan.tail);
-            plan.missing = size - std::min(size, plan.tail.size);
+            plan.missing = beyond(size, plan.tail.size);
         } else {
             plan.used = stitch.pieces(pages, std::min(size, stitch.bytes()));
-            plan.missing = size - std::min(size, stitch.bytes());
+            plan.missing = beyond(size, stitch.bytes());
             if (plan.missing != 0 && plan.tail.size != 0) { // Once it has grown, any part of the tail may be wanted.
                 std::erase_if(plan.used, [&plan](Span part) { return plan.tail.contains(part); });
                 plan.used.push_back(plan.tail);

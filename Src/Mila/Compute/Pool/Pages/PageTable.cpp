@@ -1,5 +1,6 @@
 #include <Mila/Compute/Platform/ScopeExit.hpp>
-#include <Mila/Compute/Pool/Pages/Extensibles.hpp>
+#include <Mila/Compute/Pool/Pages/PageTable.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
 #include <bit>
@@ -11,7 +12,7 @@ Extent PageTable::grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size
     if (!target || target->end() - target->top < bytes) {
         range = target = reserveRoomy(std::max(bytes, blockBytes), target ? target->size : 0);
     }
-    const Extent grown = addPages(target, bytes, pageBytes(bytes, coarse ? unknownSize : blockBytes));
+    const Extent grown = addPages(target, bytes, pageBytes(bytes, coarse ? unbounded : blockBytes));
     quota_->notePeak();
     return grown;
 }
@@ -35,7 +36,7 @@ void PageTable::growKept(const std::shared_ptr<Range>& range, std::size_t bytes)
     ScopeExit rollback([&] { release(grown); });
     while (range->top < grown.end()) {
         const std::size_t offset = range->top - range->address;
-        addPage(range, Extensibles::pageEndFor(offset + 1, source_->shape().granularity) - offset);
+        addPage(range, pageEndFor(offset + 1, source_->shape().granularity) - offset);
     }
     source_->enable(grown.address, grown.size);
     rollback.cancel();
@@ -149,10 +150,11 @@ std::shared_ptr<Range> PageTable::reserveRoomy(std::size_t leastBytes, std::size
     leastBytes = roundUp(leastBytes, shape.granularity);
     std::size_t wanted = ranges_ < Tuning::mostRoomyRanges ? shape.capacity : Tuning::modestRangeBytes;
     if (const auto room = source_->addressRoom()) {
-        wanted = std::min(
-            {wanted, std::max(Tuning::leastRangeBytes, 2 * outgrownBytes), *room / Tuning::rangeShareOfAddresses});
+        wanted = std::min({wanted, std::max(Tuning::leastRangeBytes, Tuning::rangeGrowthUnderLimit * outgrownBytes),
+                           *room / Tuning::rangeShareOfAddresses});
     } else if (shape.layout != PageSource::Layout::stitchedRange) {
-        wanted = std::min(wanted, std::max(Tuning::leastRangeBytes, 8 * std::max(leastBytes, outgrownBytes)));
+        wanted = std::min(wanted,
+                          std::max(Tuning::leastRangeBytes, Tuning::rangeGrowth * std::max(leastBytes, outgrownBytes)));
     }
     try {
         return reserve(std::max(leastBytes, roundUp(wanted, shape.granularity)));

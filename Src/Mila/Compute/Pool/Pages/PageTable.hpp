@@ -5,6 +5,7 @@
 #include <Mila/Compute/Pool/Pages/Quota.hpp>
 #include <Mila/Compute/Pool/Pages/SleepingMemory.hpp>
 
+#include <bit>
 #include <functional>
 #include <map>
 #include <span>
@@ -14,6 +15,13 @@ namespace Mila::Dnn::Compute::Detail {
 /// A share of a pool. A small pool takes larger shares, up to `usual`, since it would be made of tiny steps.
 inline std::size_t stepFor(std::size_t held, std::size_t share, std::size_t usual) noexcept {
     return std::max(held / share, std::min(usual, held / Tuning::smallPoolShare));
+}
+
+/// Where the page ends that holds the last of an extensible block's bytes. Pages grow with their offset, so that a
+/// large block has few, and yet little of the last is wasted.
+inline std::size_t pageEndFor(std::size_t bytes, std::size_t granularity) noexcept {
+    return roundUp(
+        bytes, roundUp(std::max<std::size_t>(std::bit_floor(bytes) / Tuning::pageShareOfExtensible, 1), granularity));
 }
 
 /// One reservation of the source. Pages have been mapped from its start up to `top`.
@@ -51,7 +59,7 @@ public:
 
     /// Takes `bytes` more, at the top of `range` if there is room, and else in a new range that
     /// has room for `blockBytes`. If `coarse`, its pages are as large as any may be.
-    Extent grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes, bool coarse = false);
+    Extent grow(std::weak_ptr<Range>& range, std::size_t bytes, std::size_t blockBytes, bool coarse);
 
     /// Takes one segment.
     Extent addSegment(std::size_t bytes);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <Mila/Compute/Pool/Address.hpp>
+#include <Mila/Compute/Pool/Counter.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -33,9 +34,7 @@ public:
     /// Call it once a growth has succeeded, so that one which is undone leaves no peak.
     void notePeak() noexcept {
         for (Quota* quota = this; quota != nullptr; quota = quota->parent_) {
-            const std::size_t held = quota->held();
-            for (std::size_t peak = quota->peak_; peak < held && !quota->peak_.compare_exchange_weak(peak, held);) {
-            }
+            raiseTo(quota->peak_, quota->held());
         }
     }
 
@@ -51,7 +50,7 @@ public:
     void resetPeak() noexcept { peak_ = held(); }
 
 private:
-    [[nodiscard]] std::size_t roomAbove(std::size_t held) const noexcept { return std::max(limit(), held) - held; }
+    [[nodiscard]] std::size_t roomAbove(std::size_t held) const noexcept { return beyond(limit(), held); }
 
     bool tryTake(std::size_t bytes) noexcept {
         for (std::size_t held = held_; bytes <= roomAbove(held);) {

@@ -2,6 +2,7 @@
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Sleep/SavedBytes.hpp>
+#include <Mila/Compute/Pool/Tuning.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -64,7 +65,7 @@ void SavedBytes::shrinkTo(std::size_t bytes) noexcept {
         System::decommit(start + offset, count);
     };
     try {
-        forEachChunk(held_ - bytes, 32 * mebibyte, giveBack);
+        forEachChunk(held_ - bytes, Tuning::decommitChunkBytes, giveBack);
     } catch (const std::bad_alloc&) {
         giveBack(0, held_ - bytes, 0);
     }

@@ -17,7 +17,7 @@ public:
     ~SavedBytes() { release(); }
 
     /// How much more host memory it would take to hold so many bytes.
-    [[nodiscard]] std::size_t shortOf(std::size_t bytes) const noexcept { return bytes - std::min(bytes, heldBytes()); }
+    [[nodiscard]] std::size_t shortOf(std::size_t bytes) const noexcept { return beyond(bytes, heldBytes()); }
 
     /// Makes room for these spans, which are in order of address, in place of what it held. Throws `std::bad_alloc`.
     void prepareFor(const std::vector<Span>& spans);

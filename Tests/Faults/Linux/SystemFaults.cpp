@@ -1,5 +1,5 @@
 // What the system around the process limits, refuses or writes differently.
-#include <Mila/Compute/Platform/Limits.hpp>
+#include <Mila/Compute/Platform/Linux/Limits.hpp>
 #include <Support/Basics.hpp>
 
 #include <dlfcn.h>
@@ -12,10 +12,10 @@
 
 #include <future>
 
-namespace {
+namespace InSystemFaults {
 
 using Cpu = CpuMemoryResource;
-using Detail::System::availableMemory;
+using Detail::System::availableMemoryUnder;
 
 std::size_t linesIn(const char* path) {
     std::ifstream file(path);
@@ -112,10 +112,10 @@ TEST(SystemFaults, FreeMemoryIsWhatTheTightestControlGroupLeaves) {
                          {"/proc/self/mountinfo", "30 20 0:26 /box /cg rw - cgroup cgroup rw,memory\n"},
                          {"/cg/memory.limit_in_bytes", "900\n"},
                          {"/cg/memory.usage_in_bytes", "200\n"}};
-    EXPECT_EQ(availableMemory(second.name.path), 3000U);
-    EXPECT_EQ(availableMemory(first.name.path), 700U);
-    EXPECT_EQ(availableMemory(FakeRoot{machine}.name.path), 8000 * kibi);
-    EXPECT_EQ(availableMemory(FakeRoot{}.name.path), std::nullopt);
+    EXPECT_EQ(availableMemoryUnder(second.name.path), 3000U);
+    EXPECT_EQ(availableMemoryUnder(first.name.path), 700U);
+    EXPECT_EQ(availableMemoryUnder(FakeRoot{machine}.name.path), 8000 * kibi);
+    EXPECT_EQ(availableMemoryUnder(FakeRoot{}.name.path), std::nullopt);
 }
 
 TEST(SystemFaults, TheLocaleChangesNoFigure) {
@@ -125,7 +125,7 @@ TEST(SystemFaults, TheLocaleChangesNoFigure) {
     };
     const FakeRoot root{{"/proc/meminfo", "MemAvailable:    8123456 kB\n"}};
     const std::locale earlier = std::locale::global({std::locale(), new Spaced});
-    EXPECT_EQ(availableMemory(root.name.path), 8123456 * kibi);
+    EXPECT_EQ(availableMemoryUnder(root.name.path), 8123456 * kibi);
     std::locale::global(earlier);
 }
 
@@ -137,4 +137,4 @@ TEST(SystemFaults, ACopyOfTheLibraryWithAnotherAbiKeepsToItself) {
     EXPECT_EQ(Cpu().statistics().liveBytes, 777U);
 }
 
-} // namespace
+} // namespace InSystemFaults

@@ -1,6 +1,6 @@
 #include <Mila/Compute/Cuda/HelperStream.hpp>
+#include <Mila/Compute/CudaTensor/CudaQueue.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
-#include <Mila/Compute/Tensor/CudaQueue.hpp>
 
 #include <map>
 #include <mutex>

@@ -1,5 +1,5 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
-#include <Mila/Compute/Tensor/CudaQueue.hpp>
+#include <Mila/Compute/CudaTensor/CudaQueue.hpp>
 #include <Mila/Compute/Tensor/Managed.hpp>
 
 namespace Mila::Dnn::Compute::Detail {

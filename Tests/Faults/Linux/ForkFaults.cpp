@@ -5,7 +5,7 @@
 
 #include <thread>
 
-namespace {
+namespace InForkFaults {
 
 using Cpu = CpuMemoryResource;
 
@@ -73,4 +73,4 @@ TEST(ForkFaults, Recording) {
     stopRecording();
 }
 
-} // namespace
+} // namespace InForkFaults

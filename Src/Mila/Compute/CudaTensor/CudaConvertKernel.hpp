@@ -1,7 +1,7 @@
 // The kernel that converts between the floating-point types.
 #pragma once
 
-#include <Mila/Compute/Tensor/CudaQueue.hpp>
+#include <Mila/Compute/CudaTensor/CudaQueue.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
 #include <string>

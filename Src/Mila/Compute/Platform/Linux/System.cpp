@@ -1,5 +1,5 @@
-#include <Mila/Compute/Platform/Limits.hpp>
-#include <Mila/Compute/Platform/Processor.hpp>
+#include <Mila/Compute/Platform/Linux/Limits.hpp>
+#include <Mila/Compute/Platform/Pages.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 
 #include <linux/membarrier.h>
@@ -67,10 +67,8 @@ void decommit(void* start, std::size_t bytes) noexcept {
 }
 
 void discard(void* start, std::size_t bytes) noexcept {
-    const std::size_t page = pageBytes();
-    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(start) % page;
-    if (bytes >= lead + page) {
-        madvise(static_cast<std::byte*>(start) + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+    if (const auto pages = wholePagesIn({static_cast<std::byte*>(start), bytes}); !pages.empty()) {
+        madvise(pages.data(), pages.size(), MADV_DONTNEED);
     }
 }
 
@@ -93,34 +91,14 @@ void populateShared(std::byte* start) noexcept {
     constexpr int populateWrite = 23;
     *static_cast<volatile std::byte*>(start) = {};
     if (madvise(start, hugePageBytes, collapse) != 0 && madvise(start, hugePageBytes, populateWrite) != 0) {
-        for (std::size_t at = 0; at < hugePageBytes; at += leastPageBytes) {
-            *static_cast<volatile std::byte*>(start + at) = {};
-        }
+        touchEachPage({start, hugePageBytes});
     }
-}
-
-void copyPastCache(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
-    const std::size_t lead = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % cacheLineBytes);
-    const std::size_t end = lead + (bytes - lead) / cacheLineBytes * cacheLineBytes;
-    std::memcpy(to, from, lead);
-    streamLines(to + lead, from + lead, end - lead);
-    std::memcpy(to + end, from + end, bytes - end);
 }
 
 std::size_t processors() noexcept {
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<std::size_t>(CPU_COUNT(&allowed)) : 1;
 }
-
-std::uint64_t ticks() noexcept {
-#ifdef __x86_64__
-    return __builtin_ia32_rdtsc();
-#else
-    return static_cast<std::uint64_t>(std::chrono::steady_clock::now().time_since_epoch().count());
-#endif
-}
-
-void spinOnce() noexcept { pauseProcessor(); }
 
 void leaveSignalsToOthers() noexcept {
     sigset_t signals;
@@ -152,10 +130,12 @@ void onFork(void (*before)(), void (*inParent)(), void (*inChild)()) {
     }
 }
 
-std::string_view environment(const char* name) noexcept {
+std::string environment(const char* name) {
     const char* value = std::getenv(name);
     return value != nullptr ? value : "";
 }
+
+int processNumber() noexcept { return getpid(); }
 
 bool errorsGoToTerminal() noexcept { return isatty(STDERR_FILENO) != 0; }
 

@@ -46,7 +46,7 @@ File File::toRead(const std::filesystem::path& path) {
 File File::toWrite(const std::filesystem::path& path) {
     File file(path, openFile(path, O_WRONLY | O_CREAT | O_APPEND));
     if (flock(descriptorOf(file.handle_), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        return toWrite(path.native() + "." + std::to_string(getpid()));
+        return toWrite(path.native() + "." + std::to_string(processNumber()));
     }
     if (ftruncate(descriptorOf(file.handle_), 0) != 0 && errno != EINVAL) { // A pipe has nothing to empty.
         file.fail("empty");

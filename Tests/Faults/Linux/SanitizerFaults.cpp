@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-namespace {
+namespace InSanitizerFaults {
 
 TEST(SanitizerFaults, Scenario28_AddressSanitizerSeesEachCpuBlocksBoundsAndLife) {
     if (dlsym(RTLD_DEFAULT, "__asan_init") == nullptr) {
@@ -16,4 +16,4 @@ TEST(SanitizerFaults, Scenario28_AddressSanitizerSeesEachCpuBlocksBoundsAndLife)
     EXPECT_DEATH(touch([] { return Buffer(100).data(); }()), "heap-use-after-free");
 }
 
-} // namespace
+} // namespace InSanitizerFaults

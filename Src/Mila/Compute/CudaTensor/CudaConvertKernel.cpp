@@ -1,6 +1,6 @@
 // The bits are those that PyTorch gives on the device. They differ from the host's only in which NaN results.
-#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
-#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaConvertKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaCopyKernel.hpp>
 #include <Mila/Compute/Tensor/SmallFloat.hpp>
 
 #include <fmt/format.h>

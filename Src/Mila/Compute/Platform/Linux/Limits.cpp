@@ -1,4 +1,4 @@
-#include <Mila/Compute/Platform/Limits.hpp>
+#include <Mila/Compute/Platform/Linux/Limits.hpp>
 
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
@@ -113,7 +113,9 @@ std::size_t totalMemory() noexcept {
     return sysinfo(&machine) == 0 && machine.totalram != 0 ? machine.totalram * machine.mem_unit : std::size_t{1} << 46;
 }
 
-std::optional<std::size_t> availableMemory(const std::string& root) {
+std::optional<std::size_t> availableMemory() { return availableMemoryUnder(""); }
+
+std::optional<std::size_t> availableMemoryUnder(const std::string& root) {
     const auto kibibytes = numberIn(root + "/proc/meminfo", "MemAvailable:");
     return least(kibibytes ? std::optional(*kibibytes << 10) : std::nullopt, roomInGroups(root));
 }

@@ -1,11 +1,11 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/Pointers.hpp>
+#include <Mila/Compute/CudaTensor/CudaConvertKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaCopyKernel.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaStaging.hpp>
 #include <Mila/Compute/Tensor/AnyTensor.hpp>
-#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
-#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
 
 #include <cstring>
 

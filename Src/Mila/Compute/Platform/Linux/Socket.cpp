@@ -82,6 +82,47 @@ Descriptor newMemoryFile(std::size_t bytes) {
     return file;
 }
 
+void sendAll(const Descriptor& socket, std::span<const std::byte> bytes, std::span<const Descriptor> descriptors) {
+    assert(descriptors.size() <= Socket::mostDescriptors);
+    for (; !bytes.empty(); descriptors = {}) {
+        Envelope envelope(bytes.data(), bytes.size());
+        envelope.header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size() * sizeof(int));
+        if (cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+            rights->cmsg_level = SOL_SOCKET;
+            rights->cmsg_type = SCM_RIGHTS;
+            rights->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
+            std::ranges::transform(descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)), &Descriptor::get);
+        }
+        const ssize_t count = uninterrupted([&] { return sendmsg(socket.get(), &envelope.header, MSG_NOSIGNAL); });
+        if (count < 0) {
+            failTo("send to the other process");
+        }
+        bytes = bytes.subspan(static_cast<std::size_t>(count));
+    }
+}
+
+bool receiveAll(const Descriptor& socket, std::span<std::byte> into, std::vector<Descriptor>& descriptors) {
+    while (!into.empty()) {
+        descriptors.reserve(descriptors.size() + Socket::mostDescriptors);
+        Envelope envelope(into.data(), into.size());
+        envelope.header.msg_controllen = envelope.control.size();
+        const ssize_t count = uninterrupted([&] { return recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC); });
+        if (count == 0 || (count < 0 && errno == ECONNRESET)) {
+            return false;
+        }
+        if (count < 0) {
+            failTo("receive from the other process");
+        }
+        if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+            const std::span numbers(reinterpret_cast<const int*>(CMSG_DATA(rights)),
+                                    (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+            std::ranges::for_each(numbers, [&descriptors](int number) { descriptors.emplace_back(number); });
+        }
+        into = into.subspan(static_cast<std::size_t>(count));
+    }
+    return true;
+}
+
 } // namespace
 
 Descriptor::~Descriptor() {
@@ -91,6 +132,8 @@ Descriptor::~Descriptor() {
 }
 
 Descriptor Descriptor::duplicate() const { return opened(fcntl(number_, F_DUPFD_CLOEXEC, 0), "copy a descriptor"); }
+
+void* sharingAttributes() noexcept { return nullptr; }
 
 CommonMemory::CommonMemory(std::size_t bytes) : CommonMemory(newMemoryFile(bytes), bytes) {}
 
@@ -103,6 +146,8 @@ CommonMemory::CommonMemory(Descriptor file, std::size_t bytes)
 }
 
 CommonMemory::~CommonMemory() { munmap(start_, bytes_); }
+
+Socket::Socket(Descriptor socket) : socket_(std::move(socket)) {}
 
 std::unique_ptr<Socket> Socket::listen(const std::string& name) {
     auto made = std::make_unique<Socket>(newSocket());
@@ -125,7 +170,7 @@ std::unique_ptr<Socket> Socket::connect(const std::string& name) {
     return nullptr;
 }
 
-std::unique_ptr<Socket> Socket::accept() const {
+std::unique_ptr<Socket> Socket::accept() {
     const int number = uninterrupted([this] { return accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC); });
     return std::make_unique<Socket>(opened(number, "accept a connection"));
 }
@@ -146,61 +191,20 @@ void Socket::awaitEnd(const Descriptor& process, std::chrono::milliseconds longe
     uninterrupted([&] { return poll(&ended, 1, static_cast<int>(longest.count())); });
 }
 
-void Socket::write(std::span<const std::byte> bytes, std::span<const Descriptor> descriptors) const {
-    assert(descriptors.size() <= mostDescriptors);
-    for (; !bytes.empty(); descriptors = {}) {
-        Envelope envelope(bytes.data(), bytes.size());
-        envelope.header.msg_controllen = descriptors.empty() ? 0 : CMSG_SPACE(descriptors.size() * sizeof(int));
-        if (cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
-            rights->cmsg_level = SOL_SOCKET;
-            rights->cmsg_type = SCM_RIGHTS;
-            rights->cmsg_len = CMSG_LEN(descriptors.size() * sizeof(int));
-            std::ranges::transform(descriptors, reinterpret_cast<int*>(CMSG_DATA(rights)), &Descriptor::get);
-        }
-        const ssize_t count = uninterrupted([&] { return sendmsg(socket_.get(), &envelope.header, MSG_NOSIGNAL); });
-        if (count < 0) {
-            failTo("send to the other process");
-        }
-        bytes = bytes.subspan(static_cast<std::size_t>(count));
-    }
-}
-
-bool Socket::read(std::span<std::byte> into, std::vector<Descriptor>& descriptors) const {
-    while (!into.empty()) {
-        descriptors.reserve(descriptors.size() + mostDescriptors);
-        Envelope envelope(into.data(), into.size());
-        envelope.header.msg_controllen = envelope.control.size();
-        const ssize_t count = uninterrupted([&] { return recvmsg(socket_.get(), &envelope.header, MSG_CMSG_CLOEXEC); });
-        if (count == 0 || (count < 0 && errno == ECONNRESET)) {
-            return false;
-        }
-        if (count < 0) {
-            failTo("receive from the other process");
-        }
-        if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
-            const std::span numbers(reinterpret_cast<const int*>(CMSG_DATA(rights)),
-                                    (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
-            std::ranges::for_each(numbers, [&descriptors](int number) { descriptors.emplace_back(number); });
-        }
-        into = into.subspan(static_cast<std::size_t>(count));
-    }
-    return true;
-}
-
 void Socket::send(const Message& message) const {
     const std::uint64_t size = message.bytes.size();
-    write(std::as_bytes(std::span(&size, 1)), message.descriptors);
-    write(std::as_bytes(std::span(message.bytes)), {});
+    sendAll(socket_, std::as_bytes(std::span(&size, 1)), message.descriptors);
+    sendAll(socket_, std::as_bytes(std::span(message.bytes)), {});
 }
 
 std::optional<Socket::Message> Socket::receive() const {
     Message message;
     std::uint64_t size = 0;
-    if (!read(std::as_writable_bytes(std::span(&size, 1)), message.descriptors)) {
+    if (!receiveAll(socket_, std::as_writable_bytes(std::span(&size, 1)), message.descriptors)) {
         return std::nullopt;
     }
     message.bytes.resize(size);
-    return read(std::as_writable_bytes(std::span(message.bytes)), message.descriptors)
+    return receiveAll(socket_, std::as_writable_bytes(std::span(message.bytes)), message.descriptors)
                ? std::optional(std::move(message))
                : std::nullopt;
 }

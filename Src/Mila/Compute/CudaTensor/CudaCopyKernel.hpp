@@ -1,7 +1,7 @@
 // The kernel for strided copies and fills. It is PTX, so the library needs no CUDA compiler.
 #pragma once
 
-#include <Mila/Compute/Tensor/CudaQueue.hpp>
+#include <Mila/Compute/CudaTensor/CudaQueue.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
 #include <array>

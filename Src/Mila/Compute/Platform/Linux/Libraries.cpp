@@ -1,3 +1,4 @@
+#include <Mila/Compute/Platform/Compiler.hpp>
 #include <Mila/Compute/Platform/Fork.hpp>
 #include <Mila/Compute/Platform/Libraries.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
@@ -23,7 +24,7 @@ struct LoadedDriver {
     ForkGuard forkGuard{*this};
 };
 
-[[gnu::constructor]] void makeLoadedDriver() { processWide<LoadedDriver>(); }
+MILA_COMPUTE_AT_LOAD(makeLoadedDriver) { processWide<LoadedDriver>(); }
 
 } // namespace
 
@@ -37,7 +38,7 @@ void* functionOfLoadedDriver(const char* name) noexcept {
     void* handle = driver.handle;
     if (handle == nullptr && driver.loads != loads) {
         lock.unlock(); // Another library's constructor may hold the loader's lock, and call this.
-        handle = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+        handle = dlopen(driverFile, RTLD_LAZY | RTLD_NOLOAD);
         lock.lock();
         driver.handle = handle != nullptr ? handle : driver.handle;
         driver.loads = loads;

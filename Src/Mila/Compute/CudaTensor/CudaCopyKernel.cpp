@@ -1,7 +1,8 @@
 #include <Mila/Compute/Cuda/KnownStreams.hpp>
 #include <Mila/Compute/Cuda/Patience.hpp>
-#include <Mila/Compute/Tensor/CudaConvertKernel.hpp>
-#include <Mila/Compute/Tensor/CudaCopyKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaConvertKernel.hpp>
+#include <Mila/Compute/CudaTensor/CudaCopyKernel.hpp>
+#include <Mila/Compute/Platform/Compiler.hpp>
 
 #include <bit>
 
@@ -100,12 +101,15 @@ public:
     /// `callsWithout` is how many driver calls the work would take otherwise.
     CUfunction in(const Context& context, const CudaQueue& queue, std::size_t callsWithout) {
         constexpr std::size_t mostCallsWithout = 1 << 16;
-        if (const std::scoped_lock lock(mutex_); loaded_.contains(&context)) {
-            return loaded_[&context].copy;
+        if (const auto kernels = known(context)) {
+            return kernels->copy;
         }
         const std::unique_lock alone(loading_, std::try_to_lock);
         if (!alone || capturing(queue.get())) {
             return nullptr;
+        }
+        if (const auto kernels = known(context)) {
+            return kernels->copy;
         }
         callsWithout_ += callsWithout;
         const bool due = !loadsEagerly() || callsWithout_ > mostCallsWithout;
@@ -113,14 +117,10 @@ public:
     }
 
     CUfunction toConvertIn(const Context& context) {
-        const auto known = [&]() -> std::optional<Loaded> {
-            const std::scoped_lock lock(mutex_);
-            return loaded_.contains(&context) ? std::optional(loaded_[&context]) : std::nullopt;
-        };
-        auto kernels = known();
+        auto kernels = known(context);
         if (!kernels) {
             const std::scoped_lock alone(loading_);
-            kernels = known();
+            kernels = known(context);
             kernels = kernels ? kernels : load(context);
         }
         check(kernels->result, "loading the kernel that converts");
@@ -147,6 +147,10 @@ private:
         CUmoduleLoadingMode mode = CU_MODULE_LAZY_LOADING;
         driver().ModuleGetLoadingMode(&mode);
         return mode == CU_MODULE_EAGER_LOADING;
+        std::optional<Loaded> known(const Context& context) {
+            const std::scoped_lock lock(mutex_);
+            return loaded_.contains(&context) ? std::optional(loaded_[&context]) : std::nullopt;
+        }
     }
 
     Loaded load(const Context& context) {
@@ -177,7 +181,7 @@ private:
     std::map<const Context*, Loaded> loaded_;
 };
 
-[[gnu::constructor]] void loadWithEachContext() { Context::onCreation(CopyKernels::onCreation); }
+MILA_COMPUTE_AT_LOAD(loadWithEachContext) { Context::onCreation(CopyKernels::onCreation); }
 
 bool inReach(const Context& context, Bytes memory) {
     if (memory.kind == MemoryKind::device) {

@@ -1,0 +1,66 @@
+"""The package's calls on pools and regions, with its compiled part linked to the simulation."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+
+import pytest
+
+import mila_compute
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def core():
+    if "MILA_SIMULATED_CORE" not in os.environ:
+        pytest.skip("this test needs the simulation: ./dev test-torch runs it")
+    spec = importlib.util.spec_from_file_location("mila_compute._core", os.environ["MILA_SIMULATED_CORE"])
+    sys.modules[spec.name] = mila_compute._core = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    mila_compute._regions.users.add("test")
+    return module
+
+
+@pytest.fixture
+def name(core, request):
+    """A region with a block of 3 MiB."""
+    name, library, block = request.node.name, ctypes.CDLL(core.__file__), ctypes.c_void_p()
+    mila_compute.region(name)
+    handle = ctypes.c_void_p(core.region_handle(mila_compute._regions._find(name), 0))
+    assert library.mila_allocate(handle, ctypes.c_size_t(3 * MIB), None, ctypes.byref(block)) == 0
+    yield name
+    assert library.mila_free(handle, block, ctypes.c_size_t(3 * MIB), None) == 0
+    mila_compute.trim()
+    assert mila_compute.statistics()[::2] == (0, 0)
+
+
+def test_a_region_sleeps_and_wakes_with_progress(name):
+    assert mila_compute.statistics(region=name) == (3 * MIB, 3 * MIB, 4 * MIB, 4 * MIB)
+    left = []
+    mila_compute.sleep(name, progress=lambda done, total: left.append(total - done))
+    assert left[-1] == 0
+    assert mila_compute.asleep(name)
+    assert mila_compute.statistics()[::2] == (3 * MIB, 0)
+    with pytest.raises(ZeroDivisionError):
+        mila_compute.wake(name, progress=lambda done, total: 1 / 0)
+    assert mila_compute.asleep(name)
+    mila_compute.wake()
+    assert not mila_compute.asleep(name)
+
+
+def test_a_limit_and_wrong_arguments_get_clear_errors(name):
+    mila_compute.sleep(name, discard=True)
+    mila_compute.set_limit(name, 2 * MIB)
+    with pytest.raises(MemoryError, match=name):
+        mila_compute.wake(name)
+    with pytest.raises(OverflowError, match="-1 bytes"):
+        mila_compute.set_limit(name, -1)
+    with pytest.raises(RuntimeError, match="no CUDA device 9"):
+        mila_compute.statistics(9)
+    with pytest.raises(ValueError, match="no region 'misspelt'"):
+        mila_compute.sleep("misspelt")
+    mila_compute.set_limit(name, None)
+    mila_compute.wake(name)
+    assert mila_compute.statistics(region=name).held == 4 * MIB
