@@ -1,10 +1,12 @@
 set(INSTALL_GTEST OFF)
+set(gtest_force_shared_crt ON CACHE BOOL "")
 mila_compute_need(GTest google/googletest v1.18.0 CONFIG)
 include(GoogleTest)
 
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-file(COPY Data DESTINATION ${PROJECT_BINARY_DIR}/bin)
+set(programs ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY $<1:${programs}>) # The expression keeps Visual Studio from adding a folder.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY $<1:${programs}>)
+file(COPY Data DESTINATION ${programs})
 include_directories(.)
 
 # Each file whose name starts with Cuda is linked twice: with the simulation, and with the real runtime.

@@ -4,11 +4,17 @@ flavour=cuda13
 user_path=$PATH
 toolchains=${MILA_TOOLCHAINS:-$root/.toolchain}
 
+# Runs a command that installs something. Two runs of ./dev take turns at that.
+alone() {
+    mkdir -p "$toolchains"
+    flock "$toolchains" "$@"
+}
+
 # usage: make_environment CONDA LIST FOLDER
 make_environment() {
     if ! cmp -s "$2" "$3/made-from.yml"; then
         rm -rf "$3" "$root/build/$flavour"
-        "$1" env create --yes --quiet --prefix "$3" --file "$2"
+        alone "$1" env create --yes --quiet --prefix "$3" --file "$2"
         cp "$2" "$3/made-from.yml"
     fi
 }
@@ -16,8 +22,8 @@ make_environment() {
 apt_install() {
     local sudo=sudo
     ((EUID != 0)) || sudo=
-    $sudo apt-get update -qq
-    $sudo apt-get install -qq --no-install-recommends "$@"
+    alone $sudo apt-get update -qq
+    alone $sudo apt-get install -qq --no-install-recommends "$@"
 }
 
 # usage: for_other_platform CONDA WHEEL_PLATFORM TRIPLE EMULATOR APT_PACKAGES...
@@ -95,13 +101,16 @@ use_toolchain() {
 }
 
 # usage: install_wheels LIST FOLDER [PIP'S OPTIONS]
-install_wheels() {
+install_wheels() (
+    mkdir -p "$2"
+    exec {lock}>"$2.lock"
+    flock "$lock"
     if ! cmp -s "$1" "$2/made-from.txt"; then
         rm -rf "$2"
         python -m pip install --quiet --no-deps --no-compile --target "$2" --requirement "$1" "${@:3}" >&2
         cp "$1" "$2/made-from.txt"
     fi
-}
+)
 
 # The peers' headers and libraries, for the benchmarks and the PyTorch plug-in alone. Their PyTorch is the oldest that
 # the plug-in is for, and the newest lies beside it.

@@ -1,4 +1,5 @@
 // The stream and the memory that the user meant.
+#include <Mila/Compute/Cuda/Driver.hpp>
 #include <Support/Cuda.hpp>
 #include <Tensor/CopySuite.hpp>
 

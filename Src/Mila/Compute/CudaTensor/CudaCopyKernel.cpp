@@ -147,10 +147,11 @@ private:
         CUmoduleLoadingMode mode = CU_MODULE_LAZY_LOADING;
         driver().ModuleGetLoadingMode(&mode);
         return mode == CU_MODULE_EAGER_LOADING;
-        std::optional<Loaded> known(const Context& context) {
-            const std::scoped_lock lock(mutex_);
-            return loaded_.contains(&context) ? std::optional(loaded_[&context]) : std::nullopt;
-        }
+    }
+
+    std::optional<Loaded> known(const Context& context) {
+        const std::scoped_lock lock(mutex_);
+        return loaded_.contains(&context) ? std::optional(loaded_[&context]) : std::nullopt;
     }
 
     Loaded load(const Context& context) {
