@@ -16,6 +16,9 @@ set(cudaSources ${hostSources})
 list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
 list(FILTER cudaSources INCLUDE REGEX "/Cuda[^/]*$")
 
+if(WIN32)
+  list(FILTER cudaSources EXCLUDE REGEX GraphGuard)
+endif()
 if(MINGW)
   list(FILTER cudaSources EXCLUDE REGEX Cccl) # CCCL does not compile with it.
 endif()
@@ -169,8 +172,8 @@ if(MilaCompute_HAS_MODULES)
 endif()
 
 function(mila_compute_expect_error case message)
-  if(MSVC)
-    return() # Its messages have another form.
+  if(MSVC OR CMAKE_CROSSCOMPILING)
+    return() # MSVC's messages have another form, and no platform changes the others.
   endif()
   set(command ${CMAKE_CXX_COMPILER} -std=c++20 ${ARGN} -fsyntax-only -I${PROJECT_SOURCE_DIR}/Src -D${case}
               ${CMAKE_CURRENT_SOURCE_DIR}/Traits/Rejected.cpp)

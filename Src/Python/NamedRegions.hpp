@@ -13,14 +13,17 @@ namespace Mila::Python {
 class NamedRegions {
 public:
     static constexpr const char* processName = "PythonRegions";
-    using Resource = Dnn::Compute::Region<Dnn::Compute::CudaDeviceMemoryResource>;
+    using Resource = Dnn::Compute::CudaResource;
+    using DeviceRegion = Dnn::Compute::Region<Dnn::Compute::CudaDeviceMemoryResource>;
 
     /// A region for each device, which is made when it is first needed.
     class Named {
     public:
         Named(std::string name, Dnn::Compute::Backing kind) : backing(kind), name_(std::move(name)) {}
 
-        const Resource& on(int device) {
+        const Resource& on(int device) { return regionOn(device); }
+
+        const DeviceRegion& regionOn(int device) {
             const std::scoped_lock lock(mutex_);
             auto known = regions_.find(device);
             if (known == regions_.end()) {
@@ -35,7 +38,7 @@ public:
     private:
         std::string name_;
         std::mutex mutex_;
-        std::map<int, Resource> regions_;
+        std::map<int, DeviceRegion> regions_;
     };
 
     static NamedRegions& instance() { return Dnn::Compute::Detail::processWide<NamedRegions>(); }

@@ -71,6 +71,7 @@ Exit run(int argc, char** argv) {
     CLI::App app("MilaCompute's devices and memory pool, from the command line.", "mila-compute");
     app.set_version_flag("--version", MILA_COMPUTE_VERSION);
     app.require_subcommand(1);
+    app.allow_windows_style_options(false); // A path may start with a slash.
 
     auto* replay = app.add_subcommand("replay", "Run a trace's allocations through the pool");
     replay->add_option_function<std::string>("trace", into(arguments.file), "A trace, or an RMM log")->required();

@@ -88,7 +88,6 @@ TEST(Saving, ReplacesOneFormWithAnotherAndLeavesOtherFiles) {
     const TemporaryFolder folder;
     std::ofstream(folder.path / "config.json") << "{}";
     saveCheckpoint(folder.path, randomModel(0), {.shardBytes = mebi});
-    const Checkpoint first(folder.path);
     for (unsigned seed = 1; const std::size_t shardBytes : {mebi, unknownSize, 2 * mebi}) {
         const TensorMap model = randomModel(++seed);
         saveCheckpoint(folder.path, model, {.shardBytes = shardBytes});
@@ -98,11 +97,20 @@ TEST(Saving, ReplacesOneFormWithAnotherAndLeavesOtherFiles) {
     }
     EXPECT_THAT(folder.names(), ElementsAre("config.json", "model-00001-of-00002.safetensors",
                                             "model-00002-of-00002.safetensors", "model.safetensors.index.json"));
+}
+
+TEST(Saving, LeavesACheckpointThatIsOpenReadable) {
+    const TemporaryFolder folder;
+    saveCheckpoint(folder.path, randomModel(0), {.shardBytes = mebi});
+    const Checkpoint first(folder.path);
+    saveCheckpoint(folder.path, randomModel(1), {.shardBytes = mebi});
+    expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), randomModel(1));
     expectSame(first.load(MemoryKind::cpu), randomModel(0));
 }
 
 TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
     GTEST_FLAG_SET(death_test_style, "fast"); // The child must have this folder.
+    const std::string parents = Detail::System::environment("MILA_TEST_FOLDER"); // On Windows it starts anew.
     for (const std::size_t shardBytes : {mebi, unknownSize}) {
         const TemporaryFolder folder;
         const TensorMap old = randomModel(6);
@@ -126,7 +134,15 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
         EXPECT_EXIT(onFullDisk(), testing::ExitedWithCode(0), "");
 #endif
         EXPECT_EQ(folder.names(), names);
-        EXPECT_EXIT(saveNew([](std::size_t, std::size_t) { TestSystem::dieAbruptly(); }), TestSystem::diedAbruptly, "");
+        const ScopedVariable variable("MILA_TEST_FOLDER", Detail::System::textOf(folder.path).c_str());
+        const auto getKilled = [&] {
+            if (!parents.empty()) {
+                fs::remove_all(folder.path);
+            }
+            saveCheckpoint(parents.empty() ? folder.path : Detail::System::pathOf(parents), randomModel(7),
+                           {.shardBytes = shardBytes, .progress = [](auto...) { TestSystem::dieAbruptly(); }});
+        };
+        EXPECT_EXIT(getKilled(), TestSystem::diedAbruptly, "");
         expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), old);
         EXPECT_GT(folder.names().size(), names.size());
         saveNew({});

@@ -76,6 +76,9 @@ TEST(Opening, AnIndexStaysInItsFolderThoughLinksLeadOut) {
     }
     index("part.safetensors");
     expectRefused(folder, "part.safetensors", "is missing");
+    if (Detail::System::isWindows) {
+        GTEST_SKIP() << "the rest needs a symbolic link, which MinGW cannot make";
+    }
     fs::create_symlink("../blob", folder / "part.safetensors");
     EXPECT_EQ(bytesOf(Checkpoint(folder).load("a", MemoryKind::cpu).view()), "xxxxxxxx");
     index("part.safetensors", "c");

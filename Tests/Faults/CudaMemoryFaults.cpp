@@ -73,7 +73,8 @@ template <class Action> void attempt(const Action& action) {
     try {
         action();
     } catch (const std::exception& error) {
-        EXPECT_THAT(error.what(), testing::ContainsRegex("simulated error|out of|bad_alloc"));
+        EXPECT_THAT(error.what(), testing::AnyOf(HasSubstr("simulated error"), HasSubstr("out of"),
+                                                 HasSubstr("bad_alloc"), HasSubstr("bad allocation")));
     }
 }
 
@@ -240,7 +241,7 @@ TEST_F(CheckingFaults, Scenario28_EachBlockIsAnAllocationOfItsOwnAndLeaksAreList
             static_cast<void>(Device().allocateAsync(777, stream));
             EXPECT_EQ(Device().statistics().heldBytes, 787U);
         },
-        "^MilaCompute: leaked 777 bytes at [0-9a-fx]+ in device memory on device 0\n$");
+        "^MilaCompute: leaked 777 bytes at \\w+ in device memory on device 0\n$");
 }
 
 // The bundle runs this under compute-sanitizer, which must report it.

@@ -31,6 +31,9 @@ template <class R> void churn(const R& resource, const Stream& own, const Stream
 }
 
 TEST_F(RecordFaults, NothingIsLostWhicheverAllocationFails) {
+#ifdef _MSVC_STL_VERSION
+    GTEST_SKIP() << "Microsoft's containers allocate even when they are empty, so a free or a trim may end the program";
+#endif
     const Budget budget("all", gibi, Device());
     const CudaManagedMemoryResource managed;
     for (const bool lasting : {false, true}) {

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import signal
 import sys
 
 import pytest
@@ -47,6 +48,12 @@ def test_a_region_sleeps_and_wakes_with_progress(name):
         mila_compute.wake(name, progress=lambda done, total: 1 / 0)
     assert mila_compute.asleep(name)
     mila_compute.wake()
+    assert not mila_compute.asleep(name)
+
+
+def test_ctrl_c_calls_a_sleep_off(name):
+    with pytest.raises(KeyboardInterrupt):
+        mila_compute.sleep(name, progress=lambda done, total: signal.raise_signal(signal.SIGINT))
     assert not mila_compute.asleep(name)
 
 

@@ -176,7 +176,8 @@ TEST(Trace, RandomDamageIsReadOrReported) {
             EXPECT_EQ(replay(trace, {.passes = 1, .limit = {}}).statistics.invalidFrees, 0U) << text;
             ++read;
         } catch (const std::invalid_argument& error) {
-            EXPECT_THAT(error.what(), testing::ContainsRegex("^line |no allocation|pickle"));
+            EXPECT_THAT(error.what(),
+                        testing::AnyOf(testing::StartsWith("line "), HasSubstr("no allocation"), HasSubstr("pickle")));
         }
     }
     EXPECT_GT(read, 100);

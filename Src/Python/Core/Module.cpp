@@ -22,6 +22,7 @@ PyMODINIT_FUNC PyInit__core() { // NOLINT(bugprone-reserved-identifier): Python 
     static std::array functions{method<Regions::open>("open_region", METH_VARARGS),
                                 method<Regions::enter>("enter_region"),
                                 method<Regions::handle>("region_handle", METH_VARARGS),
+                                method<Regions::progressFunction>("progress_function", METH_NOARGS),
                                 method<Regions::activeDevices>("active_devices", METH_NOARGS),
                                 method<Regions::importBlock>("import_block", METH_VARARGS),
                                 method<Checkpoints::open>("open_checkpoint", METH_VARARGS),

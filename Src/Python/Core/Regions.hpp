@@ -15,6 +15,9 @@ Object enter(PyObject* region);
 /// (region, device): the address of a new `mila_resource` for it.
 Object handle(PyObject* arguments);
 
+/// The address of a `mila_progress`. Its context is a list: it calls the first item, and appends what that raises.
+Object progressFunction(PyObject* nothing);
+
 /// The ordinals of the devices that have a context. It does not start CUDA.
 Object activeDevices(PyObject* nothing);
 

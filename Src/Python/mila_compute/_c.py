@@ -3,11 +3,12 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
 
 from mila_compute import _core
+from mila_compute._regions import Progress
 
 _DEVICE_MEMORY, _OUT_OF_MEMORY, _NO_LIMIT = 3, 2, c_size_t(-1).value
-_Progress = ctypes.CFUNCTYPE(c_int, c_size_t, c_size_t, c_void_p)
 
 
 class Statistics(ctypes.Structure):
@@ -26,7 +27,7 @@ _library.mila_get_statistics.argtypes = c_void_p, POINTER(Statistics)
 _library.mila_asleep.argtypes = c_void_p, POINTER(c_int)
 _library.mila_set_limit.argtypes = c_void_p, c_size_t
 _library.mila_trim.argtypes = (c_void_p,)
-_library.mila_sleep.argtypes = _library.mila_wake.argtypes = c_void_p, c_int, _Progress, c_void_p
+_library.mila_sleep.argtypes = _library.mila_wake.argtypes = c_void_p, c_int, c_void_p, ctypes.py_object
 
 
 def _check(status: int) -> None:
@@ -35,19 +36,12 @@ def _check(status: int) -> None:
         raise MemoryError(message) if status == _OUT_OF_MEMORY else RuntimeError(message)
 
 
-def _with_progress(call: Callable[[object], int], progress: Callable[[int, int], object] | None) -> None:
-    raised: list[BaseException] = []
-
-    def report(done: int, total: int, _context: object) -> int:
-        try:
-            progress(done, total)  # type: ignore[misc]
-        except BaseException as error:  # ctypes would only print it.
-            raised.append(error)
-        return len(raised)
-
-    status = call(_Progress() if progress is None else _Progress(report))
-    if raised:
-        raise raised.pop()
+def _with_progress(call: Callable[..., int], handle: c_void_p, choice: bool, progress: Progress | None) -> None:
+    # A callback of ctypes' would lose a KeyboardInterrupt, so the compiled part has one. It adds what was raised.
+    context: list[Any] = [progress]
+    status = call(handle, bool(choice), None if progress is None else _core.progress_function(), context)
+    if len(context) > 1:
+        raise context.pop()
     _check(status)
 
 
@@ -77,8 +71,8 @@ class Resource:
     def trim(self) -> None:
         _check(_library.mila_trim(self._handle))
 
-    def sleep(self, discard: bool, progress: Callable[[int, int], object] | None) -> None:
-        _with_progress(lambda report: _library.mila_sleep(self._handle, bool(discard), report, None), progress)
+    def sleep(self, discard: bool, progress: Progress | None) -> None:
+        _with_progress(_library.mila_sleep, self._handle, discard, progress)
 
-    def wake(self, keep_copy: bool, progress: Callable[[int, int], object] | None) -> None:
-        _with_progress(lambda report: _library.mila_wake(self._handle, bool(keep_copy), report, None), progress)
+    def wake(self, keep_copy: bool, progress: Progress | None) -> None:
+        _with_progress(_library.mila_wake, self._handle, keep_copy, progress)

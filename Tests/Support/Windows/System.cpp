@@ -4,6 +4,9 @@
 
 #include <gtest/gtest.h>
 
+// After windows.h, whose macros the public headers must bear.
+#include <Mila/Compute/Compute.hpp>
+
 namespace TestSystem {
 
 using namespace Mila::Dnn::Compute::Detail::System;

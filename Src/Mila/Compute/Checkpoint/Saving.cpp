@@ -69,13 +69,6 @@ public:
 
     [[nodiscard]] const System::File& file() const noexcept { return file_; }
 
-    /// It gets the permissions of that file, if it is there.
-    void protectAs(const fs::path& old) const {
-        if (std::error_code error; fs::is_regular_file(old, error)) {
-            fs::permissions(path_, fs::status(old, error).permissions(), error);
-        }
-    }
-
     void rename(fs::path path, bool replace) {
         System::File::rename(path_, path, replace);
         path_ = std::move(path);
@@ -245,7 +238,7 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     std::deque<DraftFile> drafts;
     for (const std::string& head : heads) {
         const DraftFile& draft = drafts.emplace_back(site.folder);
-        draft.protectAs(fs::exists(site.single) ? site.single : site.index);
+        draft.file().protectAs(fs::exists(site.single) ? site.single : site.index);
         draft.file().write(head.data(), head.size(), 0);
     }
     writeTensors(tensors, shards, drafts, total, options);

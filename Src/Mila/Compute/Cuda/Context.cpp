@@ -1,5 +1,6 @@
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 
 #include <atomic>
 #include <deque>
@@ -46,7 +47,7 @@ void startWatcher(Context& context) {
     constexpr int driverSeen = 13000;
     const ContextScope scope(context);
     CUstream stream = nullptr;
-    if (scope->version == driverSeen &&
+    if (!System::isWindows && scope->version == driverSeen &&
         scope->StreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0) == CUDA_SUCCESS) {
         const auto watch = [](void* watched) {
             thread_local Watcher watcher;

@@ -55,6 +55,9 @@ public:
     /// What was appended is in the file even if the process is killed next.
     void append(std::string_view text) const;
 
+    /// It gets the permissions of that file, if it is there.
+    void protectAs(const std::filesystem::path& other) const;
+
     /// Returns once what was written has reached the disk.
     void flush() const;
 

@@ -57,7 +57,7 @@ public:
             if (Clock::now() < until) {
                 pause();
             } else {
-                std::this_thread::sleep_for(awake);
+                System::sleepFor(awake);
             }
         }
     }

@@ -1,8 +1,8 @@
+#include <Mila/Compute/Platform/Once.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ProcessRoot.hpp>
 
 #include <memory>
-#include <mutex>
 #include <string>
 
 namespace Mila::Dnn::Compute::Detail::System {
@@ -12,7 +12,7 @@ namespace {
 struct ProcessObject {
     std::string name;
     ProcessObject* next = nullptr;
-    std::once_flag created;
+    Once created;
     void* object = nullptr;
 };
 
@@ -26,7 +26,7 @@ void* processObject(const char* name, void* (*create)()) {
         void* first = root.load();
         for (auto* entry = static_cast<ProcessObject*>(first); entry != nullptr; entry = entry->next) {
             if (entry->name == name) {
-                std::call_once(entry->created, [&] { entry->object = create(); });
+                entry->created.run([&] { entry->object = create(); });
                 return entry->object;
             }
         }

@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Platform/Abi.hpp>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -56,6 +57,9 @@ std::uint64_t ticks() noexcept;
 
 /// Tells the processor that this thread is in a loop that waits.
 void spinOnce() noexcept;
+
+/// For less than a tick of the system's timer, too.
+void sleepFor(std::chrono::microseconds time) noexcept;
 
 /// Has the process's signals go to other threads than this one.
 void leaveSignalsToOthers() noexcept;

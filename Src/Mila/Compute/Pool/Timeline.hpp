@@ -2,6 +2,7 @@
 
 #include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Counter.hpp>
 #include <Mila/Compute/Pool/Horizon.hpp>
 
@@ -93,7 +94,7 @@ public:
     virtual void finish() {}
 
     /// Lets some time pass, for a host that waits until a poll succeeds.
-    virtual void pause(std::chrono::microseconds time) { std::this_thread::sleep_for(time); }
+    virtual void pause(std::chrono::microseconds time) { Detail::System::sleepFor(time); }
 
     /// Whether it stands for all work on a device.
     [[nodiscard]] virtual bool isAllWork() const noexcept { return false; }

@@ -2,10 +2,10 @@
 
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/Once.hpp>
 #include <Mila/Compute/Resources/UseRecorder.hpp>
 #include <Mila/Compute/Traits/MemoryResourceTraits.hpp>
 
-#include <mutex>
 #include <type_traits>
 
 namespace Mila::Dnn::Compute {
@@ -131,8 +131,8 @@ private:
         } else {
             static constinit std::atomic<R*> shared{nullptr};
             if (shared.load(std::memory_order_acquire) == nullptr) {
-                static constinit std::once_flag made; // Unlike a static's guard, a fork does not leave it locked.
-                std::call_once(made, [] { shared = new R(); });
+                static constinit Detail::Once made;
+                made.run([] { shared = new R(); });
             }
             return *shared.load(std::memory_order_acquire);
         }

@@ -14,7 +14,8 @@ constexpr int protocolVersion = 1;
 
 ShareChannel::ShareChannel(std::unique_ptr<System::Socket> socket) : socket_(std::move(socket)) {
     if (!socket_->peerIsSameUser()) {
-        throw SharingError(SharingError::Cause::foreign, "the token is of another user's process");
+        throw SharingError(SharingError::Cause::foreign,
+                           "the token is of another user's process, or of one with more rights");
     }
     Message greeting{{{"version", protocolVersion}}};
     greeting.descriptors.push_back(processWide<OwnSignals>().file().duplicate());

@@ -2,6 +2,7 @@
 #include <Mila/Compute/Cuda/Stream.hpp>
 #include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Sharing/Signals.hpp>
 
 #include <thread>
@@ -126,7 +127,7 @@ void PeerSignals::wait(SignalLine line, const StreamRef& stream, int device) {
         }
     }
     while (!over()) {
-        std::this_thread::sleep_for(std::chrono::microseconds(50));
+        System::sleepFor(std::chrono::microseconds(50));
     }
 }
 

@@ -3,6 +3,7 @@
 // Each element passes through float, which holds all the others exactly. The rules have no branches, so that the
 // compiler makes vector code of them.
 #include <Mila/Compute/Platform/Compiler.hpp>
+#include <Mila/Compute/Platform/Once.hpp>
 #include <Mila/Compute/Platform/Processor.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Tensor/SmallFloat.hpp>
@@ -10,7 +11,6 @@
 
 #include <cfenv>
 #include <cstring>
-#include <mutex>
 #include <numeric>
 #include <span>
 
@@ -158,8 +158,8 @@ void calculate(const Conversion& conversion) noexcept {
 /// From 16 bits to 8, a table of all the results is quicker than vectors of floats.
 template <ElementType From, ElementType To> void lookUp(const Conversion& conversion) noexcept {
     static constinit std::array<std::byte, 1 << 16> results{};
-    static constinit std::once_flag made; // A guarded static could be left locked by a fork.
-    std::call_once(made, [] {
+    static constinit Once made;
+    made.run([] {
         std::array<std::uint16_t, 256> codes{};
         for (std::size_t first = 0; first < results.size(); first += codes.size()) {
             std::iota(codes.begin(), codes.end(), static_cast<std::uint16_t>(first));

@@ -173,6 +173,12 @@ void File::append(std::string_view text) const {
     }
 }
 
+void File::protectAs(const std::filesystem::path& other) const {
+    if (std::error_code error; std::filesystem::is_regular_file(other, error)) {
+        std::filesystem::permissions(path_, std::filesystem::status(other, error).permissions(), error);
+    }
+}
+
 void File::flush() const {
     if (fsync(descriptorOf(handle_)) != 0 && errno != EINVAL) {
         fail("write");

@@ -100,6 +100,8 @@ std::size_t processors() noexcept {
     return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? static_cast<std::size_t>(CPU_COUNT(&allowed)) : 1;
 }
 
+void sleepFor(std::chrono::microseconds time) noexcept { std::this_thread::sleep_for(time); }
+
 void leaveSignalsToOthers() noexcept {
     sigset_t signals;
     sigfillset(&signals);

@@ -1,6 +1,8 @@
 #include <Mila/Compute/Platform/File.hpp>
 #include <Mila/Compute/Platform/Windows/Calls.hpp>
 
+#include <winioctl.h>
+
 #include <cstring>
 
 namespace Mila::Dnn::Compute::Detail::System {
@@ -21,12 +23,13 @@ bool isLockedByOthers(std::intptr_t file, DWORD kind) noexcept {
     return !completed(handleOf(file), place, lock) && GetLastError() == ERROR_LOCK_VIOLATION;
 }
 
-/// Replaces a file that is open. NTFS can, and not every file system.
+/// Replaces a file that is open, or read-only. NTFS can, and not every file system.
 bool replaceOpenFile(const std::filesystem::path& from, const std::filesystem::path& to) {
     const Descriptor file(openFile(from, DELETE, OPEN_EXISTING));
     const std::wstring name = std::filesystem::absolute(to);
     std::vector<FILE_RENAME_INFO> request(2 + name.size() * sizeof(wchar_t) / sizeof(FILE_RENAME_INFO));
-    request[0].Flags = FILE_RENAME_FLAG_REPLACE_IF_EXISTS | FILE_RENAME_FLAG_POSIX_SEMANTICS;
+    constexpr DWORD evenIfReadOnly = 0x40;
+    request[0].Flags = FILE_RENAME_FLAG_REPLACE_IF_EXISTS | FILE_RENAME_FLAG_POSIX_SEMANTICS | evenIfReadOnly;
     request[0].FileNameLength = oneCallOf(name.size() * sizeof(wchar_t));
     std::memcpy(reinterpret_cast<std::byte*>(request.data()) + offsetof(FILE_RENAME_INFO, FileName), name.data(),
                 request[0].FileNameLength);
@@ -64,6 +67,10 @@ File File::create(const std::filesystem::path& path) {
     while (isLockedByOthers(file.handle_, LOCKFILE_EXCLUSIVE_LOCK)) { // By `isBeingWritten`, for a moment.
         Sleep(1);
     }
+    // Or NTFS would first fill the gap before each thread's part with zeros.
+    completed(handleOf(file.handle_), 0, [&file](OVERLAPPED* state) {
+        return DeviceIoControl(handleOf(file.handle_), FSCTL_SET_SPARSE, nullptr, 0, nullptr, 0, nullptr, state);
+    });
     return file;
 }
 
@@ -115,6 +122,15 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
 }
 
 void File::append(std::string_view text) const { write(text.data(), text.size(), fileEnd); }
+
+void File::protectAs(const std::filesystem::path& other) const {
+    DWORD bytes = 0;
+    GetFileSecurityW(other.c_str(), DACL_SECURITY_INFORMATION, nullptr, 0, &bytes);
+    if (std::vector<std::byte> rights(bytes);
+        GetFileSecurityW(other.c_str(), DACL_SECURITY_INFORMATION, rights.data(), bytes, &bytes)) {
+        SetFileSecurityW(path_.c_str(), DACL_SECURITY_INFORMATION, rights.data());
+    }
+}
 
 void File::flush() const {
     if (!FlushFileBuffers(handleOf(handle_))) {

@@ -54,6 +54,10 @@ bool isHangUp(DWORD error) noexcept {
     return error == ERROR_BROKEN_PIPE || error == ERROR_NO_DATA || error == ERROR_PIPE_NOT_CONNECTED;
 }
 
+bool hasHungUp(HANDLE pipe) noexcept {
+    return !PeekNamedPipe(pipe, nullptr, 0, nullptr, nullptr, nullptr) && isHangUp(GetLastError());
+}
+
 [[noreturn]] void failToSend(bool peerIsGone) {
     if (peerIsGone) {
         throw std::system_error(std::make_error_code(std::errc::broken_pipe), "cannot send to the other process");
@@ -133,7 +137,9 @@ std::unique_ptr<Socket> Socket::connect(const std::string& name) {
             return nullptr;
         }
         if (error != ERROR_PIPE_BUSY) {
-            return std::make_unique<Socket>(opened(pipe, "connect to a named pipe"));
+            auto made = std::make_unique<Socket>(opened(pipe, "connect to a named pipe"));
+            const bool gone = made->peer_.get() == -1 && hasHungUp(pipe);
+            return gone ? nullptr : std::move(made);
         }
         WaitNamedPipeA(path.c_str(), NMPWAIT_USE_DEFAULT_WAIT);
     }
@@ -203,7 +209,7 @@ void Socket::stopSending() const noexcept {
 void Socket::awaitHangUp() const noexcept {
     constexpr DWORD millisecondsBetweenLooks = 100;
     while (WaitForSingleObject(handleOf(peer_), millisecondsBetweenLooks) != WAIT_OBJECT_0 &&
-           (PeekNamedPipe(handleOf(socket_), nullptr, 0, nullptr, nullptr, nullptr) || !isHangUp(GetLastError()))) {
+           !hasHungUp(handleOf(socket_))) {
     }
 }
 

@@ -75,6 +75,19 @@ std::size_t processors() noexcept {
                         : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
 }
 
+// A plain sleep lasts until the next tick, up to 16 ms. Windows has had the finer timers since 2018.
+void sleepFor(std::chrono::microseconds time) noexcept {
+    constexpr DWORD highResolution = 2;
+    const Descriptor timer(numberOf(CreateWaitableTimerExW(nullptr, nullptr, highResolution, TIMER_ALL_ACCESS)));
+    LARGE_INTEGER due{};
+    due.QuadPart = -10 * time.count(); // From now, in tenths of a microsecond.
+    if (SetWaitableTimer(handleOf(timer), &due, 0, nullptr, nullptr, FALSE)) {
+        WaitForSingleObject(handleOf(timer), INFINITE);
+    } else {
+        Sleep(1);
+    }
+}
+
 void leaveSignalsToOthers() noexcept {} // Windows gives the console's signals threads of their own.
 
 // Wine has long had a FlushProcessWriteBuffers that does nothing.

@@ -21,7 +21,7 @@ struct Backlog {
 /// Freed blocks that wait for work on other timelines. Not thread-safe.
 class DeferredFrees {
 public:
-    explicit DeferredFrees(Backlog& backlog) noexcept : backlog_(&backlog) {}
+    explicit DeferredFrees(Backlog& backlog) : backlog_(&backlog) {}
 
     /// Makes the block wait for the ticket, unless that is known to be reached. If it throws, it does not.
     void await(Block* block, Timeline& timeline, Timeline::Ticket ticket) {

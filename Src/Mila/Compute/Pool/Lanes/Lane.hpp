@@ -43,7 +43,7 @@ public:
         std::optional<std::size_t> otherSize{}; ///< Set if the block was found, but is not of that size.
     };
 
-    explicit Lane(LaneContext& context) noexcept : pool(context.pool), deferred_(context.backlog), context_(&context) {}
+    explicit Lane(LaneContext& context) : pool(context.pool), deferred_(context.backlog), context_(&context) {}
 
     /// Serves a request without asking any timeline. Null if it cannot, or `allowed()` says no.
     template <class Allowed>

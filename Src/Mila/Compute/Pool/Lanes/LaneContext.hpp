@@ -12,7 +12,7 @@ class HomeHints {
 public:
     /// Loans of many lanes lie side by side, so they go by their own address, and other blocks by their neighbourhood.
     [[nodiscard]] std::atomic<Lane*>& ofLoan(Address key) noexcept { return loans_[scatter(key) % loans_.size()]; }
-    [[nodiscard]] std::atomic<Lane*>& near(Address key) noexcept { return others_[key / mebibyte % others_.size()]; }
+    [[nodiscard]] std::atomic<Lane*>& nearby(Address key) noexcept { return others_[key / mebibyte % others_.size()]; }
 
 private:
     std::array<std::atomic<Lane*>, 2048> loans_{};

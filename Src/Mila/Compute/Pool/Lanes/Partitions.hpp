@@ -24,9 +24,9 @@ public:
     /// Calls `attempt(lane)` on the lanes that may have the block at `key`, until it returns true. Null if it never
     /// does.
     template <class Attempt> Lane* findHome(Address key, Lane* likely, Attempt attempt) {
-        auto& near = context_->homes.near(key);
+        auto& nearby = context_->homes.nearby(key);
         const std::array guesses{context_->homes.ofLoan(key).load(std::memory_order_acquire),
-                                 near.load(std::memory_order_acquire), likely};
+                                 nearby.load(std::memory_order_acquire), likely};
         for (auto guess = guesses.begin(); guess != guesses.end(); ++guess) {
             if (*guess != nullptr && std::find(guesses.begin(), guess, *guess) == guess && attempt(**guess)) {
                 return *guess;
@@ -37,7 +37,7 @@ public:
         for (auto other = others_.begin(); home == nullptr && other != others_.end(); ++other) {
             home = other->second->findLane(attempt);
         }
-        near.store(home, std::memory_order_release);
+        nearby.store(home, std::memory_order_release);
         context_->homes.ofLoan(key).store(nullptr, std::memory_order_relaxed);
         return home;
     }

@@ -1,5 +1,6 @@
 #include <Mila/Compute/Platform/PairGuard.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Pool/Pages/PageGrowth.hpp>
 #include <Mila/Compute/Pool/Pages/SegmentGrowth.hpp>
 #include <Mila/Compute/Pool/Tuning.hpp>
@@ -229,7 +230,7 @@ void Growth::unreserveEmptyRanges() noexcept MILA_UNCHECKED_LOCKS {
 
 void Growth::awaitReleases() const {
     while (rangesInFlight_ > 0) {
-        std::this_thread::sleep_for(Tuning::pauseForReleases);
+        System::sleepFor(Tuning::pauseForReleases);
     }
 }
 
