@@ -8,6 +8,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY $<1:${programs}>) # The expression keeps Visu
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY $<1:${programs}>)
 file(COPY Data DESTINATION ${programs})
 include_directories(.)
+if(NOT CUDAToolkit_NVCC_EXECUTABLE AND EXISTS ${CUDAToolkit_TARGET_DIR}/include/cccl)
+  include_directories(SYSTEM ${CUDAToolkit_TARGET_DIR}/include/cccl) # CMake learns of this folder only from nvcc.
+endif()
 
 # Each file whose name starts with Cuda is linked twice: with the simulation, and with the real runtime.
 file(GLOB hostSources CONFIGURE_DEPENDS */*Test.cpp Faults/*Faults.cpp Faults/*Stress.cpp Faults/${CMAKE_SYSTEM_NAME}/*Faults.cpp)

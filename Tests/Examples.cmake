@@ -1,18 +1,20 @@
 # The examples of the manual. Those that need CUDA run on the simulation here, and are also built for a real GPU.
+# Those with kernels can run only there, so they are built with the benchmarks.
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/Docs/Examples/*.c*)
 foreach(source ${examples})
   cmake_path(GET source STEM name)
   cmake_path(GET source EXTENSION extension)
-  if((name MATCHES ^Cuda AND NOT MilaCompute_HAS_CUDA) OR (extension STREQUAL .cu AND NOT MilaCompute_HAS_KERNELS)
+  if((name MATCHES ^Cuda AND NOT MilaCompute_HAS_CUDA) OR (extension STREQUAL .cu AND NOT (MilaCompute_HAS_KERNELS AND MILA_COMPUTE_PEERS))
      OR (name MATCHES Tutorial AND NOT MilaCompute_HAS_MODULES) OR (name MATCHES Adaptors AND (MINGW OR NOT dlpack))
      OR (name MATCHES RestartingServer AND WIN32))
     continue()
   endif()
   add_library(Example${name} OBJECT ${source})
   target_link_libraries(Example${name} PUBLIC Mila::Compute fmt::fmt-header-only nlohmann_json::nlohmann_json ${dlpack})
-  target_compile_options(Example${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-O0>)
   if(name MATCHES Tutorial)
     set_target_properties(Example${name} PROPERTIES CXX_SCAN_FOR_MODULES ON)
+  else() # With other options, an importer would have the modules compiled again.
+    target_compile_options(Example${name} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-O0>)
   endif()
   add_executable(example-${name})
   target_link_libraries(example-${name} PRIVATE Example${name})

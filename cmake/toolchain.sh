@@ -26,10 +26,10 @@ apt_install() {
     alone $sudo apt-get install -qq --no-install-recommends "$@"
 }
 
-# usage: for_other_platform CONDA WHEEL_PLATFORM TRIPLE EMULATOR APT_PACKAGES...
+# usage: for_other_platform CONDA WHEEL_PLATFORM TRIPLE
 for_other_platform() {
     make_environment "$1" "$root/cmake/environment-$flavour.yml" "$prefix"
-    { command -v "$4" >/dev/null && [[ -d /usr/src/googletest ]]; } || apt_install googletest "${@:5}"
+    [[ -d /usr/src/googletest ]] || apt_install googletest
     PATH=$prefix/bin:$PATH install_wheels "$root/cmake/cuda-wheels.txt" "$prefix/wheels" --platform "$2"
     export CXX=$prefix/bin/$3-g++ CC=$prefix/bin/$3-gcc CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/wheels/nvidia/cu13
     echo "CUDA Version 13.0.0" >"$CUDAToolkit_ROOT/version.txt" # A toolkit has one, and CMake looks for it.
@@ -38,7 +38,7 @@ for_other_platform() {
 }
 
 for_aarch64() {
-    for_other_platform "$1" manylinux2014_aarch64 aarch64-conda-linux-gnu qemu-aarch64 qemu-user
+    for_other_platform "$1" manylinux2014_aarch64 aarch64-conda-linux-gnu
     export QEMU_LD_PREFIX=$prefix/aarch64-conda-linux-gnu/sysroot
     ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"
     options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
@@ -46,7 +46,8 @@ for_aarch64() {
 }
 
 for_windows() {
-    for_other_platform "$1" win_amd64 x86_64-w64-mingw32 wine wine wine64
+    for_other_platform "$1" win_amd64 x86_64-w64-mingw32
+    [[ -x /usr/lib/wine/wine64 ]] || apt_install wine wine64
     export WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' LC_ALL=C.UTF-8
     export WINEPATH=$CUDAToolkit_ROOT/bin/x86_64 LDFLAGS=-static
     options+=(-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64

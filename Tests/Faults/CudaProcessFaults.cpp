@@ -262,6 +262,7 @@ TEST_F(ProcessFaults, AChildWaitsForNoLockOfTheThreadsThatUsedTheGpu) {
 }
 
 TEST_F(ProcessFaults, UnderALimitOnAddressesStreamsLeaveTheProgramItsRoom) {
+    SKIP_UNDER_QEMU("ignores limits on addresses")
     inFreshProcess([] {
         const std::array<Stream, 8> streams{Stream(), Stream(), Stream(), Stream(),
                                             Stream(), Stream(), Stream(), Stream()};

@@ -62,6 +62,7 @@ TEST(Parallel, AHelpersFailureReachesTheCaller) {
 
 #ifdef __linux__
 TEST(Parallel, AForkedChildHasHelpersOfItsOwn) {
+    SKIP_UNDER_QEMU("cannot start a thread in the child of a process that had several")
     meet(4);
     if (fork() == 0) {
         alarm(60);

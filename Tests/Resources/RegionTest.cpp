@@ -260,6 +260,7 @@ TEST(Sleep, ProgressRisesToTheEndAndCanCallItOff) {
 
 #ifdef __linux__
 TEST(Sleep, WithoutHostMemoryItThrowsAndLosesNothing) {
+    SKIP_UNDER_QEMU("ignores limits on addresses")
     inFreshProcess([] {
         const Region<Cpu> region("large");
         Bytes<Region<Cpu>> block(64 * mebi, region);

@@ -49,6 +49,11 @@ struct ScopedVariable {
     const char* name;
 };
 
+#define SKIP_UNDER_QEMU(reason)                    \
+    if (std::getenv("MILA_EMULATED") != nullptr) { \
+        GTEST_SKIP() << "QEMU " reason;            \
+    }
+
 /// Runs `body` in a new process that has not touched the library. Its checks must hold, it must exit
 /// normally, and what it writes to stderr must match `output`.
 template <class Body> void inFreshProcess(Body body, const char* output = "^$") {

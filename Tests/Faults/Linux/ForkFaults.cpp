@@ -50,6 +50,7 @@ TEST(ForkFaults, PoolsOfOnesOwn) {
 }
 
 TEST(ForkFaults, CopiesOnSeveralThreads) {
+    SKIP_UNDER_QEMU("cannot start a thread in the child of a process that had several")
     expectChildrenCan([] { copy(TensorBuffer<char, Cpu>(4 * mebi), TensorBuffer<char, Cpu>(4 * mebi)); });
 }
 

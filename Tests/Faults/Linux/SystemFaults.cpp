@@ -50,6 +50,7 @@ struct FakeRoot {
 };
 
 TEST(SystemFaults, UnderALimitOnAddressesTheProgramKeepsItsRoom) {
+    SKIP_UNDER_QEMU("ignores limits on addresses")
     inFreshProcess([] {
         std::size_t pages = 0;
         std::ifstream("/proc/self/statm") >> pages;
@@ -77,6 +78,7 @@ TEST(SystemFaults, HolesTakeNoMappings) {
 }
 
 TEST(SystemFaults, ThePoolsGoOnWhenASandboxStartsToRefuseCalls) {
+    SKIP_UNDER_QEMU("has no seccomp filters")
     for (const unsigned call : {SYS_membarrier, SYS_madvise, SYS_sysinfo}) {
         inFreshProcess([call] {
             std::vector<TensorBuffer<int, Cpu>> blocks(2000); // So many that this thread has its lane to itself.
