@@ -47,7 +47,7 @@ def test_a_region_sleeps_and_wakes_with_progress(name):
     with pytest.raises(ZeroDivisionError):
         mila_compute.wake(name, progress=lambda done, total: 1 / 0)
     assert mila_compute.asleep(name)
-    mila_compute.wake()
+    mila_compute.wake(name)
     assert not mila_compute.asleep(name)
 
 

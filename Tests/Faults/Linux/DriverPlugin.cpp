@@ -1,2 +1,4 @@
 // Under the simulation, it stands for a driver that other code has loaded and started.
-extern "C" int cuCtxGetCurrent(void** /*context*/) { return 0; }
+#include <cuda.h>
+
+CUresult cuCtxGetCurrent(CUcontext* /*context*/) { return CUDA_SUCCESS; }
