@@ -54,6 +54,10 @@ mila_compute_compile_quickly(TestSystem)
 
 function(mila_compute_add_tests target prefix)
   target_link_libraries(${target} PRIVATE TestSystem)
+  if(CMAKE_CROSSCOMPILING) # An emulator takes longer to start than most tests do to run.
+    add_test(NAME ${prefix} COMMAND ${target} --gtest_brief=1)
+    return()
+  endif()
   set(common TEST_PREFIX ${prefix}. NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
   if(prefix MATCHES ^gpu)
     list(APPEND common RESOURCE_LOCK gpu)

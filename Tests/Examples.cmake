@@ -1,12 +1,12 @@
 # The examples of the manual. Those that need CUDA run on the simulation here, and are also built for a real GPU.
-# Those with kernels can run only there, so they are built with the benchmarks.
+# Those with kernels can run only there, so they are built with the benchmarks. A cross build takes two.
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/Docs/Examples/*.c*)
 foreach(source ${examples})
   cmake_path(GET source STEM name)
   cmake_path(GET source EXTENSION extension)
   if((name MATCHES ^Cuda AND NOT MilaCompute_HAS_CUDA) OR (extension STREQUAL .cu AND NOT (MilaCompute_HAS_KERNELS AND MILA_COMPUTE_PEERS))
      OR (name MATCHES Tutorial AND NOT MilaCompute_HAS_MODULES) OR (name MATCHES Adaptors AND (MINGW OR NOT dlpack))
-     OR (name MATCHES RestartingServer AND WIN32))
+     OR (name MATCHES RestartingServer AND WIN32) OR (CMAKE_CROSSCOMPILING AND NOT name MATCHES "Tutorial|Engine"))
     continue()
   endif()
   add_library(Example${name} OBJECT ${source})
