@@ -70,7 +70,7 @@ add_executable(tests-host ${hostSources})
 mila_compute_compile_quickly(tests-host)
 mila_compute_add_tests(tests-host host)
 
-if(NOT WIN32)
+if(NOT WIN32 AND NOT CMAKE_CROSSCOMPILING)
   set(core ${PROJECT_SOURCE_DIR}/Src/Mila/Compute)
   file(GLOB cpuSources CONFIGURE_DEPENDS ${core}/Platform/*.cpp ${core}/Platform/Linux/*.cpp ${core}/Pool/*.cpp ${core}/Pool/*/*.cpp ${core}/Resources/C[hp]*.cpp ${core}/Resources/[HI]*.cpp)
   add_library(plugin-other-abi MODULE Faults/Linux/OtherAbiPlugin.cpp ${cpuSources})
@@ -109,6 +109,7 @@ if(MilaCompute_HAS_CUDA)
                  Resources/RegionTest.cpp)
   target_link_libraries(stress-simulated PRIVATE SimulatedCuda TestSystem)
   mila_compute_compile_quickly(stress-simulated)
+  set_target_properties(stress-simulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # Other targets have its files linted.
 
   function(mila_compute_add_cuda_tests kind)
     add_library(plugin-${kind} MODULE Faults/Plugin.cpp)

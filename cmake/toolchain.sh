@@ -11,13 +11,16 @@ alone() {
 }
 
 # usage: make_environment CONDA LIST FOLDER
-make_environment() {
+make_environment() (
+    mkdir -p "$toolchains"
+    exec {lock}>"$3.lock"
+    flock "$lock"
     if ! cmp -s "$2" "$3/made-from.yml"; then
         rm -rf "$3" "$root/build/$flavour"
         alone "$1" env create --yes --quiet --prefix "$3" --file "$2"
         cp "$2" "$3/made-from.yml"
     fi
-}
+)
 
 apt_install() {
     local sudo=sudo

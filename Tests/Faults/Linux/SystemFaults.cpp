@@ -132,6 +132,7 @@ TEST(SystemFaults, TheLocaleChangesNoFigure) {
 }
 
 TEST(SystemFaults, ACopyOfTheLibraryWithAnotherAbiKeepsToItself) {
+    SKIP_UNDER_QEMU("runs a cross build, which leaves this plug-in out")
     void* plugin = dlopen(besideTests("plugin-other-abi.so").c_str(), RTLD_NOW | RTLD_GLOBAL);
     ASSERT_NE(plugin, nullptr) << dlerror();
     const TensorBuffer<char, Cpu> ours(777);

@@ -29,7 +29,7 @@ bool isMapped(void* page) {
 }
 
 void withPlugin(const std::string& name, const char* function, const std::function<void(void*)>& use) {
-    const HMODULE plugin = LoadLibraryW((ownProgram().parent_path() / (name + ".dll")).c_str());
+    HMODULE plugin = LoadLibraryW((ownProgram().parent_path() / (name + ".dll")).c_str());
     ASSERT_NE(plugin, nullptr) << GetLastError();
     use(std::bit_cast<void*>(GetProcAddress(plugin, function)));
     FreeLibrary(plugin);

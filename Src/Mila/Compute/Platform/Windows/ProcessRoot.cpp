@@ -17,8 +17,7 @@ std::atomic<void*>& findProcessRoot() {
     const std::string name = "Local\\" MILA_COMPUTE_FAMILY "-" MILA_COMPUTE_RELEASE "-" +
                              std::to_string(processNumber()) + "-" +
                              std::to_string(std::bit_cast<std::uint64_t>(started));
-    const HANDLE section =
-        CreateFileMappingA(INVALID_HANDLE_VALUE, nullptr, PAGE_READWRITE, 0, sizeof(void*), name.c_str());
+    HANDLE section = CreateFileMappingA(INVALID_HANDLE_VALUE, nullptr, PAGE_READWRITE, 0, sizeof(void*), name.c_str());
     void* root = section != nullptr ? MapViewOfFile(section, FILE_MAP_WRITE, 0, 0, 0) : nullptr;
     if (root == nullptr) {
         failTo("share MilaCompute's state between the libraries of this process");

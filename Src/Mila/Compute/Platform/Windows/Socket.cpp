@@ -130,8 +130,8 @@ std::unique_ptr<Socket> Socket::listen(const std::string& name) {
 std::unique_ptr<Socket> Socket::connect(const std::string& name) {
     const std::string path = pipeName(name);
     for (;;) {
-        const HANDLE pipe = CreateFileA(path.c_str(), GENERIC_READ | GENERIC_WRITE, 0, nullptr, OPEN_EXISTING,
-                                        FILE_FLAG_OVERLAPPED | SECURITY_SQOS_PRESENT | SECURITY_ANONYMOUS, nullptr);
+        HANDLE pipe = CreateFileA(path.c_str(), GENERIC_READ | GENERIC_WRITE, 0, nullptr, OPEN_EXISTING,
+                                  FILE_FLAG_OVERLAPPED | SECURITY_SQOS_PRESENT | SECURITY_ANONYMOUS, nullptr);
         const DWORD error = pipe == INVALID_HANDLE_VALUE ? GetLastError() : ERROR_SUCCESS;
         if (error == ERROR_FILE_NOT_FOUND) {
             return nullptr;
@@ -148,7 +148,7 @@ std::unique_ptr<Socket> Socket::connect(const std::string& name) {
 // A peer that came early, or has already gone, counts as connected. The next pipe is made before this one can close,
 // so that the name never lapses.
 std::unique_ptr<Socket> Socket::accept() {
-    const HANDLE pipe = handleOf(socket_);
+    HANDLE pipe = handleOf(socket_);
     if (!completed(pipe, 0, [pipe](OVERLAPPED* state) { return ConnectNamedPipe(pipe, state); }) &&
         GetLastError() != ERROR_PIPE_CONNECTED && GetLastError() != ERROR_NO_DATA) {
         failTo("accept a connection");
