@@ -31,7 +31,7 @@ bool isMapped(void* page) {
 void withPlugin(const std::string& name, const char* function, const std::function<void(void*)>& use) {
     HMODULE plugin = LoadLibraryW((ownProgram().parent_path() / (name + ".dll")).c_str());
     ASSERT_NE(plugin, nullptr) << GetLastError();
-    use(std::bit_cast<void*>(GetProcAddress(plugin, function)));
+    use(reinterpret_cast<void*>(GetProcAddress(plugin, function)));
     FreeLibrary(plugin);
 }
 
@@ -42,6 +42,7 @@ void dieAbruptly() {
 
 bool diedAbruptly(int status) { return status == static_cast<int>(killed); }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): Linux needs them writable.
 Child::Child(std::vector<std::string> arguments) {
     std::wstring line = L'"' + ownProgram().native() + L'"';
     for (const std::string& argument : arguments) {

@@ -104,7 +104,7 @@ void File::readSome(std::byte* into, std::size_t least, std::size_t bytes, std::
         const auto count = completed(handleOf(handle_), offset + done, [&](OVERLAPPED* state) {
             return ReadFile(handleOf(handle_), into + done, oneCallOf(bytes - done), nullptr, state);
         });
-        if (count.value_or(0) == 0) {
+        if (!count || *count == 0) {
             fail(count || GetLastError() == ERROR_HANDLE_EOF ? "read past the end of" : "read");
         }
         done += *count;

@@ -6,7 +6,7 @@ namespace Mila::Dnn::Compute::Detail::System {
 void* functionOfLoadedDriver(const char* name) noexcept {
     HMODULE driver = nullptr;
     return GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_PIN, driverFile, &driver)
-               ? std::bit_cast<void*>(GetProcAddress(driver, name))
+               ? reinterpret_cast<void*>(GetProcAddress(driver, name))
                : nullptr;
 }
 

@@ -173,7 +173,8 @@ void Socket::send(const Message& message) const {
     assert(message.descriptors.size() <= mostDescriptors);
     Heading heading{message.bytes.size()};
     for (const Descriptor& descriptor : message.descriptors) {
-        if ((heading.handles.at(heading.count++) = copyInto(handleOf(peer_), descriptor)) == nullptr) {
+        heading.handles.at(heading.count) = copyInto(handleOf(peer_), descriptor);
+        if (heading.handles.at(heading.count++) == nullptr) {
             failToSend(GetLastError() == ERROR_ACCESS_DENIED); // A process that is ending takes no more.
         }
     }

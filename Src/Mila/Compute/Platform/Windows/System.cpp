@@ -37,7 +37,7 @@ void unreserve(void* start, std::size_t bytes) noexcept {
     MEMORY_BASIC_INFORMATION around{};
     VirtualQuery(start, &around, sizeof around);
     decommit(start, bytes);
-    if ((*static_cast<BytesKept*>(around.AllocationBase) -= bytes) == 0) {
+    if (static_cast<BytesKept*>(around.AllocationBase)->fetch_sub(bytes) == bytes) {
         VirtualFree(around.AllocationBase, 0, MEM_RELEASE);
     }
 }
