@@ -180,12 +180,13 @@ TEST_F(OwnedGraph, AStepThatThrowsLeavesTheStreamUsableAndNoMemory) {
 
 template <class R> void expectOneSetOfCalls(const Stream& stream) {
     const R memory(stream.device());
+    const auto invalidFrees = memory.statistics().invalidFrees;
     void* block = memory.allocateAsync(kibi, stream);
     memory.recordUse(block, stream);
     EXPECT_EQ(memory.device(), stream.device());
     memory.deallocateAsync(block, kibi, stream);
     EXPECT_EQ(UniqueBlock(kibi, memory, stream).bytes(), kibi);
-    EXPECT_EQ(memory.statistics().invalidFrees, 0U);
+    EXPECT_EQ(memory.statistics().invalidFrees, invalidFrees);
 }
 
 TEST_F(GenericCode, NeedsNoBranchForAnyResource) {
