@@ -1,14 +1,19 @@
 module;
 #define MILA_COMPUTE_IN_MODULE
 #include <Mila/Compute/Cuda/CudaGraph.hpp>
+#include <Mila/Compute/Pool/Recording.hpp>
 #include <Mila/Compute/Resources/CudaDeviceMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaManagedMemoryResource.hpp>
 #include <Mila/Compute/Resources/CudaPinnedMemoryResource.hpp>
+#include <Mila/Compute/Resources/Region.hpp>
 #include <Mila/Compute/Sharing/Sharing.hpp>
 
 export module Compute.CudaDeviceMemoryResourceTraits;
 
-export import Compute.Pool;
+export import Compute.MemoryResourceTraits;
+export import Compute.StandardOperators;
+
+#include "PoolNames.inc"
 
 export namespace Mila::Dnn::Compute {
 using Compute::Access;
