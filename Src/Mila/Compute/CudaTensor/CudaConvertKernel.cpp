@@ -36,7 +36,7 @@ std::string wideningText(ElementType type, const std::string& v) {
     }
 }
 
-/// The reverse. The FP8 types follow `narrow` in HostConversion.cpp.
+/// The reverse.
 std::string narrowingText(ElementType type, const std::string& v) {
     if (type == ElementType::float32) {
         return {};
@@ -49,15 +49,20 @@ std::string narrowingText(ElementType type, const std::string& v) {
                            "add.u32 {0}, {0}, 0x7FFF; shr.u32 {0}, {0}, 16; selp.b32 {0}, 0x7FFF, {0}, p;\n",
                            v);
     }
+    // Integer instructions would hold the kernel below the memory's speed, so a sum of floats does the rounding. The
+    // value is added to a float whose last bit is worth its last kept one, and whose last byte undoes the bias.
     const SmallFloat format = type == ElementType::fp8E4M3 ? e4m3Format : e5m2Format;
-    return fmt::format("shr.u32 sign, {0}, 24; and.b32 sign, sign, 0x80; and.b32 magnitude, {0}, 0x7FFFFFFF;\n"
-                       "bfe.u32 odd, {0}, {1}, 1; add.u32 {0}, magnitude, odd; add.u32 {0}, {0}, {2:#x};\n"
-                       "shr.u32 {0}, {0}, {1}; min.u32 {0}, {0}, {3};\n"
-                       "add.rn.f32 odd, magnitude, 0f{4:08X}; setp.lt.u32 p, magnitude, {5:#x};\n"
-                       "@p sub.u32 {0}, odd, {4:#x}; setp.gt.u32 p, magnitude, 0x7F800000;\n"
-                       "selp.b32 {0}, 0x7F, {0}, p; or.b32 {0}, {0}, sign;\n",
-                       v, format.droppedBits(), format.underHalf() - format.rebias(), format.overflow,
-                       format.subnormalScale(), format.leastNormal());
+    const int dropped = format.droppedBits();
+    const std::uint32_t most = (format.overflow << dropped) + format.rebias();
+    const std::uint32_t scale =
+        (127U + static_cast<std::uint32_t>(dropped)) << 23 | (-(format.leastNormal() >> dropped) & 0xFF);
+    return fmt::format("setp.nan.f32 p, {0}, {0}; shr.u32 sign, {0}, 24;\n"
+                       "abs.f32 magnitude, {0}; min.f32 magnitude, magnitude, 0f{1:08X};\n"
+                       "and.b32 power, magnitude, 0x7F800000; max.u32 power, power, {2:#x};\n"
+                       "fma.rn.f32 {0}, power, 0f{3:08X}, magnitude; shr.u32 power, power, {4};\n"
+                       "add.u32 {0}, {0}, power; selp.b32 {0}, 0x7F, {0}, p;\n"
+                       "lop3.b32 {0}, {0}, sign, 0x7F, 0xE4;\n", // Seven bits of the first, and the rest of the second.
+                       v, most, format.leastNormal(), scale, dropped);
 }
 
 /// Loads the elements from `index` on into the registers v0, v1 and so on, as floats.
@@ -116,7 +121,7 @@ std::string convertKernelText() {
 .visible .entry milaConvert(.param .align 16 .b8 work[48]) {{
     .reg .pred p;
     .reg .b16 half;
-    .reg .b32 v<8>, w<4>, fromType, toType, block, threads, thread, sign, magnitude, odd;
+    .reg .b32 v<8>, w<4>, fromType, toType, block, threads, thread, sign, magnitude, power, odd;
     .reg .b64 from, to, count, inVectors, index, end, at;
 
     ld.param.v2.b64 {{from, to}}, [work];
