@@ -34,6 +34,30 @@ TEST(Parallel, EachIndexIsDoneOnceThoughSeveralThreadsAsk) {
     ask(3);
 }
 
+TEST(Parallel, JobsInQuickSuccessionAreWholeAndOverWhenTheyReturn) {
+    const auto ask = [](unsigned seed) {
+        std::mt19937 random(seed);
+        for (int round = 0; round < 3000; ++round) {
+            const std::size_t count = 2 + random() % 4;
+            std::array<int, 8> calls{};
+            std::atomic<int> running{0};
+            std::atomic<bool> failed{false};
+            runOnThreads(count, failed, [&](std::size_t index) {
+                ++running;
+                ++calls.at(index);
+                std::this_thread::yield();
+                --running;
+            });
+            ASSERT_EQ(running, 0);
+            ASSERT_EQ(calls[0], 1);
+            ASSERT_THAT(calls, testing::Each(testing::Le(1)));
+            ASSERT_EQ(calls.at(count), 0);
+        }
+    };
+    const auto other = std::async(std::launch::async, ask, 1);
+    ask(2);
+}
+
 TEST(Parallel, ManyCallersShareOneSetOfHelpers) {
     std::mutex mutex;
     std::set<std::thread::id> helpers;

@@ -11,7 +11,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
-#include <vector>
+#include <utility>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -34,26 +34,68 @@ struct Job {
     std::uint32_t vacant; ///< A bit for each index that no thread has taken.
     std::atomic<std::size_t> helping{0};
     std::exception_ptr failure = nullptr;
+    Job* next = nullptr; ///< Among the open ones.
+};
+
+/// Where a helper that is awake waits to be handed a job. Helpers that take turns at a lock need 2 µs each to join.
+class alignas(64) HelperSeat {
+public:
+    bool sitDown() noexcept { return state_ == empty && change(empty, waiting); }
+    bool standUp() noexcept { return change(waiting, empty); } ///< Fails while a job is on offer.
+
+    bool offer(Job& job) noexcept { return change(waiting, offering(job)); }
+    bool withdraw(Job& job) noexcept { return state_ == offering(job) && change(offering(job), waiting); }
+    [[nodiscard]] bool worksOn(const Job& job) const noexcept { return state_ == offering(job) + accepted; }
+
+    Job* accept() noexcept {
+        const std::uintptr_t seen = state_;
+        return seen != waiting && change(seen, seen + accepted) ? std::bit_cast<Job*>(seen) : nullptr;
+    }
+    void finish() noexcept { state_ = waiting; }
+
+private:
+    static constexpr std::uintptr_t empty = 0;
+    static constexpr std::uintptr_t waiting = 1;
+    static constexpr std::uintptr_t accepted = 1; ///< Added to a job's address.
+
+    static std::uintptr_t offering(const Job& job) noexcept { return reinterpret_cast<std::uintptr_t>(&job); }
+    bool change(std::uintptr_t from, std::uintptr_t to) noexcept { return state_.compare_exchange_strong(from, to); }
+
+    std::atomic<std::uintptr_t> state_{empty};
 };
 
 /// Threads that help with jobs. A job never waits for one that has yet to join it, so one that is slow to wake,
 /// cannot be started or was lost in a fork costs nothing. OpenMP's threads would hang a forked child.
 class Crew {
 public:
-    void run(Job& job) {
-        {
+    void run(Job& job) noexcept {
+        const std::uint32_t seated = seatsAmong(job.vacant, [&job](HelperSeat& seat) { return seat.offer(job); });
+        ready_ -= std::popcount(seated);
+        const bool open = (job.vacant ^= seated) != 0;
+        if (open || vacancies_ != 0) { // Another job may have counted on those helpers.
             auto lock = lockBriefly(mutex_);
-            open_.push_back(&job);
-            vacancies_ += static_cast<std::size_t>(std::popcount(job.vacant));
+            if (open) {
+                job.next = std::exchange(open_, &job);
+                vacancies_ += countOf(job.vacant);
+            }
             recruit(std::move(lock));
         }
         job.work(0);
-        {
+        if (open) {
             const auto lock = lockBriefly(mutex_);
-            std::erase(open_, &job);
-            vacancies_ -= static_cast<std::size_t>(std::popcount(job.vacant));
+            for (Job** link = &open_; *link != nullptr; link = &(*link)->next) {
+                if (*link == &job) {
+                    *link = job.next;
+                    break;
+                }
+            }
+            vacancies_ -= countOf(job.vacant);
         }
-        for (const auto until = Clock::now() + awake; job.helping != 0;) {
+        ready_ += std::popcount(seatsAmong(seated, [&job](HelperSeat& seat) { return seat.withdraw(job); }));
+        std::uint32_t working = seated;
+        const auto worksOnIt = [&job](const HelperSeat& seat) { return seat.worksOn(job); };
+        for (const auto until = Clock::now() + awake;
+             (working = seatsAmong(working, worksOnIt)) != 0 || job.helping != 0;) {
             if (Clock::now() < until) {
                 pause();
             } else {
@@ -67,6 +109,20 @@ private:
     static constexpr std::chrono::microseconds awake{100}; ///< About what waking a thread takes.
     static constexpr std::chrono::seconds asleep{1};
 
+    static std::size_t countOf(std::uint32_t indices) noexcept {
+        return static_cast<std::size_t>(std::popcount(indices));
+    }
+
+    /// Those of the indices whose seat passes the test.
+    template <class Test> std::uint32_t seatsAmong(std::uint32_t indices, const Test& test) noexcept {
+        std::uint32_t passed = 0;
+        for (; indices != 0; indices &= indices - 1) {
+            const int index = std::countr_zero(indices);
+            passed |= test(seats_[static_cast<std::size_t>(index)]) ? 1U << index : 0;
+        }
+        return passed;
+    }
+
     // A system call on every turn would be much of a small job's time.
     static void pause() {
         thread_local unsigned turns = 0;
@@ -78,10 +134,11 @@ private:
 
     // Each thread calls two more, so that none spends long on it.
     void recruit(std::unique_lock<std::mutex> lock) noexcept {
-        const std::size_t wanted = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready_.load()), 2);
+        const auto ready = static_cast<std::size_t>(std::max(ready_.load(), 0));
+        const std::size_t wanted = std::min<std::size_t>(vacancies_ - std::min(vacancies_.load(), ready), 2);
         const std::size_t woken = std::min(wanted, sleeping_ - calls_);
         const std::size_t started = std::min(wanted - woken, mostHelpers_ - threads_);
-        ready_ += woken + started;
+        ready_ += static_cast<int>(woken + started);
         calls_ += woken;
         threads_ += started;
         lock.unlock();
@@ -102,26 +159,39 @@ private:
     void help() {
         System::leaveSignalsToOthers();
         std::size_t index = 0;
+        bool seated = false;
+        const auto isUp = [&] { return !(seated = seated && !seats_[index].standUp()); };
         do {
-            for (auto until = Clock::now() + awake; Clock::now() < until; pause()) {
-                if (vacancies_ != 0 && join(index)) {
+            for (auto until = Clock::now() + awake; Clock::now() < until || !isUp(); pause()) {
+                seated = seated || (index != 0 && seats_[index].sitDown());
+                if ((seated && takeOffer(index)) || (vacancies_ != 0 && isUp() && join(index))) {
                     until = Clock::now() + awake;
                 }
             }
         } while (sleepUntilCalled());
     }
 
+    bool takeOffer(std::size_t index) noexcept {
+        Job* job = seats_[index].accept();
+        if (job != nullptr) {
+            job->work(index);
+            ++ready_;
+            seats_[index].finish();
+        }
+        return job != nullptr;
+    }
+
     // A thread takes the index that it had last, if it can: that part of the memory may still be in its cache.
     bool join(std::size_t& index) {
         std::unique_lock lock(mutex_, std::try_to_lock);
-        if (!lock || open_.empty()) {
+        if (!lock || open_ == nullptr) {
             return false;
         }
-        Job& job = *open_.back();
+        Job& job = *open_;
         index = (job.vacant >> index & 1U) != 0 ? index : static_cast<std::size_t>(std::bit_width(job.vacant)) - 1;
         job.vacant ^= 1U << index;
         if (job.vacant == 0) {
-            open_.pop_back();
+            open_ = job.next;
         }
         ++job.helping;
         --vacancies_;
@@ -146,11 +216,13 @@ private:
         return called;
     }
 
+    std::array<HelperSeat, mostThreads> seats_; ///< By index.
     alignas(64) std::atomic<std::size_t> vacancies_{0};
-    alignas(64) std::atomic<std::size_t> ready_{0}; ///< Threads that look for a job, or are about to.
+    /// Threads that look for a job, or are about to. It is too low for a moment after an offer is withdrawn.
+    alignas(64) std::atomic<int> ready_{0};
     std::mutex mutex_; ///< Guards the rest, and each open job's `vacant`.
     std::condition_variable alarm_;
-    std::vector<Job*> open_;
+    Job* open_ = nullptr; ///< A list that needs no memory: nothing may throw while a job is on offer.
     std::size_t mostHelpers_ = std::max(System::processors(), mostThreads) - 1;
     std::size_t threads_ = 0;
     std::size_t sleeping_ = 0;
