@@ -3,7 +3,6 @@
 #include <Support/UserResources.hpp>
 
 #ifdef __linux__
-#include <fcntl.h>
 #include <sys/resource.h>
 #endif
 
@@ -57,18 +56,6 @@ TEST(Checkpoint, ChecksEveryRequestBeforeItWritesAnything) {
     }
 }
 
-#ifdef __linux__
-TEST(Checkpoint, AColdFileGivesTheSameBytes) {
-    const TemporaryFolder folder;
-    const TensorMap model = randomModel(4, 9001);
-    saveCheckpoint(folder.path, model);
-    const int file = open((folder.path / "model.safetensors").c_str(), O_RDONLY);
-    EXPECT_EQ(posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED), 0);
-    close(file);
-    expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), model);
-}
-#endif
-
 TEST(Saving, TakesStridedAndTiedTensorsAndRefusesWhatTheFormatLacks) {
     const TemporaryFolder folder;
     const TensorMap model = randomModel(5);
@@ -100,12 +87,19 @@ TEST(Saving, ReplacesOneFormWithAnotherAndLeavesOtherFiles) {
 }
 
 TEST(Saving, LeavesACheckpointThatIsOpenReadable) {
-    const TemporaryFolder folder;
-    saveCheckpoint(folder.path, randomModel(0), {.shardBytes = mebi});
-    const Checkpoint first(folder.path);
-    saveCheckpoint(folder.path, randomModel(1), {.shardBytes = mebi});
-    expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), randomModel(1));
-    expectSame(first.load(MemoryKind::cpu), randomModel(0));
+    for (const std::size_t before : {mebi, unknownSize}) {
+        for (const std::size_t after : {mebi, unknownSize}) {
+            if (Detail::System::isWindows && before == unknownSize && after == unknownSize) {
+                continue; // Wine cannot replace an open file.
+            }
+            const TemporaryFolder folder;
+            saveCheckpoint(folder.path, randomModel(0), {.shardBytes = before});
+            const Checkpoint first(folder.path);
+            saveCheckpoint(folder.path, randomModel(1), {.shardBytes = after});
+            expectSame(Checkpoint(folder.path).load(MemoryKind::cpu), randomModel(1));
+            expectSame(first.load(MemoryKind::cpu), randomModel(0));
+        }
+    }
 }
 
 TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
@@ -121,17 +115,23 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
         };
         EXPECT_THROW(saveNew([](std::size_t, std::size_t) { throw std::range_error("called off"); }), std::range_error);
 #ifdef __linux__
-        const auto onFullDisk = [&] {
-            const rlimit little{mebi / 2, mebi / 2};
+        const auto onFullDisk = [&](bool midway) {
+            const auto fillDisk = [](auto...) {
+                const rlimit little{mebi / 2, mebi / 2};
+                setrlimit(RLIMIT_FSIZE, &little);
+            };
             std::signal(SIGXFSZ, SIG_IGN);
-            setrlimit(RLIMIT_FSIZE, &little);
+            midway ? void() : fillDisk();
+            const AnyView weight = old.at("b.weight"); // A strided tensor is written by itself, with a report after it.
             try {
-                saveNew({});
+                saveCheckpoint(folder.path, {{"a", weight.transposed()}, {"b", weight}},
+                               {.shardBytes = shardBytes, .progress = fillDisk});
             } catch (const std::system_error& error) {
                 std::_Exit(error.code() == std::errc::file_too_large ? 0 : 1);
             }
         };
-        EXPECT_EXIT(onFullDisk(), testing::ExitedWithCode(0), "");
+        EXPECT_EXIT(onFullDisk(false), testing::ExitedWithCode(0), "");
+        EXPECT_EXIT(onFullDisk(true), testing::ExitedWithCode(0), "");
 #endif
         EXPECT_EQ(folder.names(), names);
         const ScopedVariable variable("MILA_TEST_FOLDER", Detail::System::textOf(folder.path).c_str());

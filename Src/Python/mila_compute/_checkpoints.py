@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -79,17 +80,17 @@ def load_checkpoint(
     if dtype is not None and _stored_type(dtype) not in _CONVERTIBLE:
         raise ValueError(f"nothing converts to {dtype}, only to {', '.join(_CONVERTIBLE.values())}")
     checkpoint, listed = _core.open_checkpoint(os.fsencode(path))
-    entries = {name: (stored, shape) for name, stored, shape in listed}
+    entries = {entry[0]: entry for entry in listed}
     wanted = list(entries if names is None else dict.fromkeys([names] if isinstance(names, str) else names))
     for name in (*wanted, *parts):
         if name not in entries:
             raise KeyError(f"{os.fspath(path)} has no tensor {name!r}")
     tensors = {}
     for name in wanted:
-        stored, shape = entries[name]
+        _, stored, shape = entries[name]
         own = dtype if dtype is not None and stored in _CONVERTIBLE else getattr(torch, _TYPES[stored])
         tensors[name] = torch.empty(_shape_of_part(name, stored, shape, parts.get(name)), dtype=own, device=place)
-    targets = [_describe(name, tensor) for name, tensor in tensors.items()]
+    targets = itertools.starmap(_describe, tensors.items())  # A long list of them would set off the garbage collector.
     if place.type == "cpu":
         _core.load_checkpoint(checkpoint, targets, parts, None, progress)
     else:

@@ -13,6 +13,14 @@ using namespace Detail;
 
 namespace {
 
+/// A file, and up to where this thread will go on reading it.
+struct Reading {
+    void read(void* into, std::size_t bytes, std::uint64_t offset) const { file->read(into, bytes, offset, wantedEnd); }
+
+    const System::File* file;
+    std::uint64_t wantedEnd;
+};
+
 /// A tensor, or a slice of one, as it lies in its file: rows of equal size at equal distances.
 class StoredRows {
 public:
@@ -30,7 +38,7 @@ public:
     }
 
     /// Gives the bytes from `at` on that the rows would have as elements of `type`, side by side.
-    void read(const System::File& file, ElementType type, std::size_t at, std::span<std::byte> into) const {
+    void read(const Reading& file, ElementType type, std::size_t at, std::span<std::byte> into) const {
         if (type == tensor->type) {
             return read(file, at, into);
         }
@@ -49,6 +57,9 @@ public:
             }
         }
     }
+
+    /// Where rows without gaps start in the file.
+    [[nodiscard]] std::uint64_t start() const noexcept { return offset_; }
 
     [[nodiscard]] bool hasGaps() const noexcept { return rowBytes_ != step_ && step_ < tensor->bytes; }
 
@@ -85,7 +96,7 @@ private:
         }
     }
 
-    void read(const System::File& file, std::size_t at, std::span<std::byte> into) const {
+    void read(const Reading& file, std::size_t at, std::span<std::byte> into) const {
         const auto placeOf = [this](std::size_t byte) { return offset_ + byte / rowBytes_ * step_ + byte % rowBytes_; };
         const std::size_t rowsInBatch = step_ - rowBytes_ < leastSkippedBytes ? batchBytes / step_ : 0;
         for (std::size_t count = 0; !into.empty(); at += count, into = into.subspan(count)) {
@@ -109,6 +120,12 @@ private:
 };
 
 struct LoadJob {
+    /// The place in the file for so many of the target's bytes, if the rows have no gaps.
+    [[nodiscard]] std::uint64_t placeAfter(std::size_t bytes) const {
+        return source.start() +
+               roundUp(bytes * bitsOf(source.tensor->type), bitsOf(target.type())) / bitsOf(target.type());
+    }
+
     StoredRows source;
     AnyView target;
 };
@@ -128,6 +145,20 @@ void checkJob(const LoadJob& job) {
     }
 }
 
+/// For each of the sorted jobs, where the bytes end that it and the next ones take without a gap.
+std::vector<std::uint64_t> stretchEnds(std::span<const LoadJob> jobs) {
+    std::vector<std::uint64_t> ends(jobs.size());
+    for (std::size_t job = jobs.size(); job-- > 0;) {
+        ends[job] = jobs[job].placeAfter(jobs[job].target.bytes());
+        if (job + 1 < jobs.size()) {
+            const StoredRows& next = jobs[job + 1].source;
+            const bool joins = next.tensor->file == jobs[job].source.tensor->file && next.start() == ends[job];
+            ends[job] = joins && !next.hasGaps() ? ends[job + 1] : ends[job];
+        }
+    }
+    return ends;
+}
+
 void runJobs(const CheckpointFiles& files, std::vector<LoadJob> jobs, const LoadOptions& options) {
     constexpr std::size_t leastDirectBytes = 16 * mebibyte; // For less, asking costs more than it could gain.
     std::ranges::for_each(jobs, checkJob);
@@ -143,12 +174,15 @@ void runJobs(const CheckpointFiles& files, std::vector<LoadJob> jobs, const Load
     for (std::size_t file = 0; file < files.open.size(); ++file) {
         direct.push_back(bytesByFile[file] >= leastDirectBytes ? files.open[file].directIfCold() : std::nullopt);
     }
-    const auto read = [&](std::size_t run, std::size_t at, std::span<std::byte> into) {
-        const auto& [source, target] = jobs[run];
-        const auto& uncached = direct[source.tensor->file];
+    const auto ends = stretchEnds(jobs);
+    const auto read = [&](const RunPart& part) {
+        const LoadJob& job = jobs[part.run];
+        const std::size_t file = job.source.tensor->file;
         // Other processes want the gaps between rows, and a direct read of each row is slow.
-        source.read(uncached && !source.hasGaps() ? *uncached : files.open[source.tensor->file], target.type(), at,
-                    into);
+        const Reading reading{
+            direct[file] && !job.source.hasGaps() ? &*direct[file] : &files.open[file],
+            std::min(ends[part.run], job.placeAfter(part.offset + part.bytes.size() + part.following))};
+        job.source.read(reading, job.target.type(), part.offset, part.bytes);
     };
     relayThroughHost(runs, false, read, options.stream, options.progress);
 }

@@ -185,8 +185,9 @@ void writeTensors(const ViewMap& views, std::span<const Safetensors::Header> sha
     std::vector<MemoryRun> runs;
     std::size_t before = 0;
     const auto writeRuns = [&] {
-        const auto write = [&](std::size_t run, std::size_t at, std::span<std::byte> bytes) {
-            drafts[places[run]->file].file().write(bytes.data(), bytes.size(), places[run]->offset + at);
+        const auto write = [&](const RunPart& part) {
+            const StoredTensor& place = *places[part.run];
+            drafts[place.file].file().write(part.bytes.data(), part.bytes.size(), place.offset + part.offset);
         };
         relayThroughHost(runs, true, write, options.stream, asPartOf(options.progress, before, total));
         std::ranges::for_each(runs, [&before](const MemoryRun& run) { before += run.bytes; });
@@ -240,6 +241,9 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
         const DraftFile& draft = drafts.emplace_back(site.folder);
         draft.file().protectAs(fs::exists(site.single) ? site.single : site.index);
         draft.file().write(head.data(), head.size(), 0);
+        if (const std::size_t file = drafts.size() - 1; file < shards.size() && !shards[file].tensors.empty()) {
+            draft.file().setAside(shards[file].tensors.back().offset + shards[file].tensors.back().bytes);
+        }
     }
     writeTensors(tensors, shards, drafts, total, options);
     forEachOnThreads(drafts.size(), threadsFor(total),

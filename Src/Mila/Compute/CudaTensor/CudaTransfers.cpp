@@ -126,7 +126,7 @@ bool relayStrided(const CudaQueue& queue, Bytes from, Bytes to, const CopyPlan& 
 /// Stages a run of device memory. `copy(pinned, offset, bytes)` serves the host's side, on several threads.
 template <class Copy> void stageRun(bool toHost, const std::byte* start, std::size_t bytes, const Copy& copy) {
     const std::array run{Span{toAddress(start), bytes}};
-    const auto copyPart = [&](std::size_t /*span*/, Span part, std::byte* pinned) {
+    const auto copyPart = [&](std::size_t /*span*/, Span part, std::byte* pinned, std::size_t /*following*/) {
         copy(pinned, part.address - run[0].address, part.size);
     };
     stage({.toHost = toHost, .spans = run, .copy = copyPart}, deviceOf(start));

@@ -48,9 +48,13 @@ public:
     /// The same file, read past the system's cache. Empty if much of it is in that cache, or it cannot be read so.
     [[nodiscard]] std::optional<File> directIfCold() const;
 
-    /// Reads exactly `bytes`. Any thread may call it, as it may `write`.
-    void read(void* into, std::size_t bytes, std::uint64_t offset) const;
+    /// Reads exactly `bytes`. Any thread may call it, as it may `write`. If this thread will go on up to `wantedEnd`, a
+    /// direct file asks the disk for more at once.
+    void read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t wantedEnd = 0) const;
     void write(const void* from, std::size_t bytes, std::uint64_t offset) const;
+
+    /// Takes the disk space for a file of this size, where the file system can. Writes are quicker then.
+    void setAside(std::uint64_t bytes) const;
 
     /// What was appended is in the file even if the process is killed next.
     void append(std::string_view text) const;
@@ -65,12 +69,9 @@ private:
     File(std::filesystem::path path, std::intptr_t handle);
     [[noreturn]] void fail(const char* action) const;
 
-    /// Reads at least `least` of `bytes`.
-    void readSome(std::byte* into, std::size_t least, std::size_t bytes, std::uint64_t offset) const;
-
     std::filesystem::path path_;
     std::intptr_t handle_;
-    bool direct_ = false;
+    std::uint64_t direct_ = 0; ///< Each file from `directIfCold` has its own number.
 };
 
 } // namespace Mila::Dnn::Compute::Detail::System

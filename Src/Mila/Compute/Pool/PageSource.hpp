@@ -37,7 +37,8 @@ public:
         bool toHost = true;
         std::span<const Detail::Span> spans; ///< In order of address, if `prepare` is given.
         /// Reads or writes the bytes of a part of a span, which the host finds at `bytes`. Several threads call it.
-        std::function<void(std::size_t span, Detail::Span part, std::byte* bytes)> copy;
+        /// The same thread will next take up to `following` bytes that come after the part.
+        std::function<void(std::size_t span, Detail::Span part, std::byte* bytes, std::size_t following)> copy;
         /// Must have returned before the pages below `end` are touched.
         std::function<void(Address end)> prepare = [](Address /*end*/) {};
         Progress progress{};

@@ -58,7 +58,7 @@ struct Legs {
 
     void copyOnHost(std::byte* relay, std::size_t offset, std::size_t bytes) const {
         parcels.forEachPart(offset, bytes, [&](std::size_t span, Span part, std::size_t before) {
-            transfer->copy(span, part, relay + before);
+            transfer->copy(span, part, relay + before, bytes - before - part.size);
         });
     }
 

@@ -53,8 +53,9 @@ void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSi
     std::ranges::for_each(runs, [&total](const MemoryRun& run) { total += run.bytes; });
     std::size_t before = 0;
     for (const auto& [way, convoy] : prepareConvoys(runs, stream)) {
-        const auto serve = [&, &members = convoy](std::size_t span, Span part, std::byte* bytes) {
-            side(members.runs[span], part.address - members.spans[span].address, {bytes, part.size});
+        const auto serve = [&, &members = convoy](std::size_t span, Span part, std::byte* bytes,
+                                                  std::size_t following) {
+            side({members.runs[span], part.address - members.spans[span].address, {bytes, part.size}, following});
         };
         const Progress report = asPartOf(progress, before, total);
         const PageSource::Transfer transfer{.toHost = toHost, .spans = convoy.spans, .copy = serve, .progress = report};
@@ -71,7 +72,7 @@ void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSi
                                         const Bytes memory = runs[members.runs[span]].memory +
                                                              (part.address - members.spans[span].address);
                                         toHost ? copyBytes(memory, {relay.get()}, {part.size, {}}, stream) : void();
-                                        serve(span, part, relay.get());
+                                        serve(span, part, relay.get(), 0);
                                         toHost ? void() : copyBytes({relay.get()}, memory, {part.size, {}}, stream);
                                     });
                 report(std::min(at + relayBytes, parcels.bytes()), total);

@@ -12,8 +12,16 @@ struct MemoryRun {
     ViewOwner owner{};
 };
 
-/// Reads or writes `bytes`, which stand for those of a run from `offset` on. Several threads call it.
-using HostSide = std::function<void(std::size_t run, std::size_t offset, std::span<std::byte> bytes)>;
+/// Some of a run, as the host finds it.
+struct RunPart {
+    std::size_t run;
+    std::size_t offset; ///< In the run.
+    std::span<std::byte> bytes;
+    std::size_t following; ///< The same thread will next take up to so many bytes, of this run and the later ones.
+};
+
+/// Reads or writes a part's bytes. Several threads call it.
+using HostSide = std::function<void(const RunPart&)>;
 
 /// Has the host read all the runs, or write them. It follows the earlier work on `stream`, or all earlier work, and has
 /// ended on return. It takes at most 64 MiB of host memory.

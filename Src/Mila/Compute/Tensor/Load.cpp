@@ -12,8 +12,8 @@ void Detail::loadRange(const std::filesystem::path& path, std::uint64_t offset, 
         throw std::out_of_range(fmt::format("{} is too short: it has {} bytes, and {} were asked for from offset {}",
                                             file.name(), size, to.bytes, offset));
     }
-    const auto read = [&](std::size_t /*run*/, std::size_t at, std::span<std::byte> bytes) {
-        file.read(bytes.data(), bytes.size(), offset + at);
+    const auto read = [&](const RunPart& part) {
+        file.read(part.bytes.data(), part.bytes.size(), offset + part.offset);
     };
     relayThroughHost({&to, 1}, false, read, stream, progress);
 }

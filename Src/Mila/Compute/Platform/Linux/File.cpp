@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -19,9 +20,18 @@ namespace {
 int openFile(const std::filesystem::path& path, int flags) { return open(path.c_str(), flags | O_CLOEXEC, 0666); }
 int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle); }
 
-/// A direct read needs its memory, its offset and its size to be whole sectors.
-struct alignas(leastPageBytes) Sectors {
-    std::array<std::byte, (1 << 20) + leastPageBytes> bytes;
+/// What a thread last read directly. Such a read needs its memory, its offset and its size to be whole sectors.
+/// It is up to three times as fast into a huge page, which the disk can fill in one piece.
+struct Window {
+    static constexpr std::size_t capacity = hugePageBytes + leastPageBytes;
+
+    Window() { commit(bytes.get(), capacity); }
+
+    std::unique_ptr<std::byte, void (*)(std::byte*)> bytes{static_cast<std::byte*>(reserve(2 * hugePageBytes)),
+                                                           [](std::byte* own) { unreserve(own, 2 * hugePageBytes); }};
+    std::uint64_t file = 0;
+    std::uint64_t start = 0;
+    std::uint64_t end = 0;
 };
 
 } // namespace
@@ -109,39 +119,46 @@ std::optional<File> File::directIfCold() const {
         return std::nullopt;
     }
     File file(path_, direct);
-    file.direct_ = true;
+    static constinit std::atomic<std::uint64_t> opened{0};
+    file.direct_ = ++opened;
     alignas(leastPageBytes) std::array<std::byte, leastPageBytes> first{}; // A disk with larger sectors refuses it.
     return pread(direct, first.data(), first.size(), 0) > 0 ? std::optional(std::move(file)) : std::nullopt;
 }
 
-void File::readSome(std::byte* into, std::size_t least, std::size_t bytes, std::uint64_t offset) const {
-    for (std::size_t done = 0; done < least;) {
-        const ssize_t count =
-            pread(descriptorOf(handle_), into + done, bytes - done, static_cast<off_t>(offset + done));
-        if (count == 0) {
-            errno = ENODATA;
-            fail("read past the end of");
+void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t wantedEnd) const {
+    const auto readSome = [this](std::byte* to, std::size_t least, std::size_t most, std::uint64_t from) {
+        std::size_t done = 0;
+        while (done < least) {
+            const ssize_t count = pread(descriptorOf(handle_), to + done, most - done, static_cast<off_t>(from + done));
+            if (count == 0) {
+                errno = ENODATA;
+                fail("read past the end of");
+            }
+            if (count < 0 && errno != EINTR) {
+                fail("read");
+            }
+            done += count > 0 ? static_cast<std::size_t>(count) : 0;
         }
-        if (count < 0 && errno != EINTR) {
-            fail("read");
-        }
-        done += count > 0 ? static_cast<std::size_t>(count) : 0;
-    }
-}
-
-void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
+        return done;
+    };
     auto* const out = static_cast<std::byte*>(into);
-    if (!direct_) {
-        return readSome(out, bytes, bytes, offset);
+    if (direct_ == 0) {
+        readSome(out, bytes, bytes, offset);
+        return;
     }
-    thread_local const auto sectors = std::make_unique<Sectors>();
-    for (std::size_t done = 0; done < bytes;) {
-        const std::size_t lead = (offset + done) % leastPageBytes;
-        const std::size_t end = std::min(lead + bytes - done, sectors->bytes.size());
-        readSome(sectors->bytes.data(), end, (end + leastPageBytes - 1) / leastPageBytes * leastPageBytes,
-                 offset + done - lead);
-        std::memcpy(out + done, sectors->bytes.data() + lead, end - lead);
-        done += end - lead;
+    thread_local Window window;
+    for (std::uint64_t at = offset, end = offset + bytes; at < end;) {
+        if (window.file != direct_ || at < window.start || at >= window.end) {
+            const auto bytesUpTo = [](std::uint64_t place) { return std::min(place - window.start, Window::capacity); };
+            window.file = direct_;
+            window.start = window.end = at / leastPageBytes * leastPageBytes;
+            const std::size_t most = bytesUpTo(std::max(end, wantedEnd)) + leastPageBytes - 1;
+            window.end +=
+                readSome(window.bytes.get(), bytesUpTo(end), most / leastPageBytes * leastPageBytes, window.start);
+        }
+        const std::size_t count = std::min(end, window.end) - at;
+        std::memcpy(out + (at - offset), window.bytes.get() + (at - window.start), count);
+        at += count;
     }
 }
 
@@ -160,6 +177,13 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         first + 16 * leastPageBytes <= end) {
         sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
                         SYNC_FILE_RANGE_WRITE);
+    }
+}
+
+void File::setAside(std::uint64_t bytes) const {
+    if (fallocate(descriptorOf(handle_), 0, 0, static_cast<off_t>(bytes)) != 0 &&
+        (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+        fail("write");
     }
 }
 

@@ -99,10 +99,11 @@ std::uint64_t File::size() const {
 
 std::optional<File> File::directIfCold() const { return std::nullopt; } // Windows does not say what it has cached.
 
-void File::readSome(std::byte* into, std::size_t least, std::size_t bytes, std::uint64_t offset) const {
-    for (std::size_t done = 0; done < least;) {
+void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t /*wantedEnd*/) const {
+    for (std::size_t done = 0; done < bytes;) {
         const auto count = completed(handleOf(handle_), offset + done, [&](OVERLAPPED* state) {
-            return ReadFile(handleOf(handle_), into + done, oneCallOf(bytes - done), nullptr, state);
+            return ReadFile(handleOf(handle_), static_cast<std::byte*>(into) + done, oneCallOf(bytes - done), nullptr,
+                            state);
         });
         if (!count || *count == 0) {
             fail(count || GetLastError() == ERROR_HANDLE_EOF ? "read past the end of" : "read");
@@ -111,12 +112,17 @@ void File::readSome(std::byte* into, std::size_t least, std::size_t bytes, std::
     }
 }
 
-void File::read(void* into, std::size_t bytes, std::uint64_t offset) const {
-    readSome(static_cast<std::byte*>(into), bytes, bytes, offset);
-}
-
 void File::write(const void* from, std::size_t bytes, std::uint64_t offset) const {
     if (!writeAll(handleOf(handle_), {static_cast<const std::byte*>(from), bytes}, offset)) {
+        fail("write");
+    }
+}
+
+void File::setAside(std::uint64_t bytes) const {
+    FILE_ALLOCATION_INFO space{};
+    space.AllocationSize.QuadPart = static_cast<LONGLONG>(bytes);
+    if (!SetFileInformationByHandle(handleOf(handle_), FileAllocationInfo, &space, sizeof space) &&
+        GetLastError() == ERROR_DISK_FULL) {
         fail("write");
     }
 }

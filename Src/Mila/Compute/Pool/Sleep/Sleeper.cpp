@@ -180,7 +180,9 @@ void Sleeper::save(Turns& turns, const Progress& progress) const {
             } catch (const std::bad_alloc&) {
                 throw noRoom();
             }
-            const auto keep = [&saved](std::size_t /*span*/, Span part, std::byte* bytes) { saved.save(part, bytes); };
+            const auto keep = [&saved](std::size_t /*span*/, Span part, std::byte* bytes, std::size_t /*following*/) {
+                saved.save(part, bytes);
+            };
             turn.pool->transfer({.spans = {}, .copy = keep, .toNewPages = toNewPages}, turn.plan, progress, before,
                                 total);
             before += bytesOf(turn);
@@ -248,9 +250,8 @@ std::optional<Sleeper::Shortage> Sleeper::restore(Turns& turns, const Progress& 
                 pool.growth_->withPages([end](PageTable& pages) { pages.wakePagesBelow(end); });
             };
             if (bytesOf(turn) != 0) {
-                const auto write = [&pool](std::size_t /*span*/, Span part, std::byte* bytes) {
-                    pool.saved_.restore(part, bytes);
-                };
+                const auto write = [&pool](std::size_t /*span*/, Span part, std::byte* bytes,
+                                           std::size_t /*following*/) { pool.saved_.restore(part, bytes); };
                 pool.transfer({.toHost = false, .spans = {}, .copy = write, .prepare = wakeBelow}, turn.plan,
                               progress ? watched : Progress(), before, total);
                 before += bytesOf(turn);
