@@ -1,9 +1,8 @@
 // The CPU resource: on a trace, with sizes divided by 32 and one byte written in every page; on a load; or on threads.
 #include <Benchmarks/CpuLoads.hpp>
+#include <Benchmarks/FromC.hpp>
 #include <Benchmarks/Workloads.hpp>
 #include <Mila/Compute/Resources/CpuMemoryResource.hpp>
-
-#include <mila_compute.h>
 
 #include <dlfcn.h>
 #include <malloc.h>
@@ -39,25 +38,6 @@ struct Ours {
     void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const { resource.deallocate(block, bytes); }
     void trim() const { resource.trim(); }
     Mila::Dnn::Compute::CpuMemoryResource resource;
-};
-
-struct OursFromC {
-    explicit OursFromC(std::size_t /*streams*/) { require(mila_resource_open(MILA_MEMORY_CPU, 0, &resource)); }
-    OursFromC(const OursFromC&) = delete;
-    OursFromC& operator=(const OursFromC&) = delete;
-    ~OursFromC() { mila_resource_close(resource); }
-
-    [[nodiscard]] void* allocate(std::size_t bytes, std::size_t /*stream*/) const {
-        void* block = nullptr;
-        require(mila_allocate(resource, bytes, nullptr, &block));
-        return block;
-    }
-
-    void deallocate(void* block, std::size_t bytes, std::size_t /*stream*/) const {
-        require(mila_free(resource, block, bytes, nullptr));
-    }
-
-    mila_resource* resource = nullptr;
 };
 
 template <class Allocator> struct Touching {
@@ -109,7 +89,7 @@ int main(int argc, char** argv) {
     const std::string_view name = argv[1];
     const auto chosen = name == "glibc"      ? benchCpu<Glibc>
                         : name == "mimalloc" ? benchCpu<Mimalloc>
-                        : name == "Mila C"   ? benchCpu<OursFromC>
+                        : name == "Mila C"   ? benchCpu<FromC<MILA_MEMORY_CPU>>
                                              : benchCpu<Ours>;
     chosen(name, readTraces(argc - 1, argv + 1));
 }

@@ -1,5 +1,5 @@
 // usage: bench-engine caches | conversions | load ROW PATH | save ROW PATH OUTPUT
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Link.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Support/Gpu.hpp>
 
@@ -76,10 +76,7 @@ void benchCheckpoint(std::span<const std::string> arguments) {
     const double seconds = secondsOf([&] { weights = Checkpoint(arguments[2]).load(Device(), {.stream = stream}); });
     const double gigabytes = static_cast<double>(Checkpoint(arguments[2]).bytes()) / 1e9;
     if (arguments[0] == "load") {
-        TensorBuffer<char, CudaPinnedMemoryResource> host(gibi, {}, stream);
-        TensorBuffer<char, Device> card(gibi, {}, stream);
-        report("loading a checkpoint, GB/s", arguments[1], "the link",
-               gibi / 1e9 / secondsEach(1, [&] { copy(host, card, stream), stream.synchronize(); }));
+        report("loading a checkpoint, GB/s", arguments[1], "the link", linkRates().toDevice);
         return report("loading a checkpoint, GB/s", arguments[1], "Mila", gigabytes / seconds);
     }
     report("saving a checkpoint, GB/s", arguments[1], "Mila",

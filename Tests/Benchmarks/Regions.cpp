@@ -1,5 +1,5 @@
 // usage: bench-regions pair | (sleep | page-by-page | share | share-large) GIB TENSORS. Every byte is checked.
-#include <Benchmarks/Measure.hpp>
+#include <Benchmarks/Link.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Support/Gpu.hpp>
 
@@ -55,15 +55,6 @@ struct Model {
     std::vector<TensorBuffer<char, Region<Device>>> tensors;
     double bytes = 0;
 };
-
-/// To the host and to the device, from pinned memory.
-std::array<double, 2> linkRates() {
-    const Stream stream;
-    TensorBuffer<char, CudaPinnedMemoryResource> host(gibi, {}, stream);
-    TensorBuffer<char, Device> card(gibi, {}, stream);
-    return {gibi / 1e9 / secondsEach(1, [&] { copy(card, host, stream), stream.synchronize(); }),
-            gibi / 1e9 / secondsEach(1, [&] { copy(host, card, stream), stream.synchronize(); })};
-}
 
 void benchSleep(std::size_t gibibytes, std::size_t count) {
     Model model(gibibytes, count);

@@ -1,5 +1,7 @@
 """What the disk and the system's cache do with a checkpoint's files."""
 
+import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -7,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-THREADS, CHUNK = 16, 4 << 20
+THREADS, CHUNK, HUGE_PAGE = 16, 4 << 20, 2 << 20
 
 
 def evict(folder: Path) -> None:
@@ -17,11 +19,20 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def huge_buffer() -> memoryview:
+    """One chunk on huge pages, with which direct reads and writes are fastest."""
+    memory = mmap.mmap(-1, CHUNK + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # The system has none.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    lead = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % HUGE_PAGE
+    return memoryview(memory)[lead : lead + CHUNK]
+
+
 def read_rate(folder: Path, flags: int = 0) -> float:
     """Read all the files on several threads, and return the GB/s."""
 
     def read(path: Path, thread: int) -> int:
-        descriptor, buffer = os.open(path, os.O_RDONLY | flags), mmap.mmap(-1, CHUNK)
+        descriptor, buffer = os.open(path, os.O_RDONLY | flags), huge_buffer()
         done = sum(
             os.preadv(descriptor, [buffer], at) for at in range(thread * CHUNK, path.stat().st_size, THREADS * CHUNK)
         )
@@ -45,8 +56,8 @@ def cold_rate(folder: Path) -> float:
 
 def write_rate(path: Path, size: int) -> float:
     """Write a file on several threads and wait for the disk. Return the better GB/s, through the cache or past it."""
-    buffer, rates = mmap.mmap(-1, CHUNK), []
-    buffer.write(os.urandom(CHUNK))
+    buffer, rates = huge_buffer(), []
+    buffer[:] = os.urandom(CHUNK)
     for flags in (0, os.O_DIRECT):
         descriptor, start = os.open(path, os.O_WRONLY | os.O_CREAT | flags), time.perf_counter()
         os.posix_fallocate(descriptor, 0, size)

@@ -52,24 +52,26 @@ def with_safetensors(backend: str) -> Callable[[Path], Tensors]:
     }
 
 
-def with_fastsafetensors() -> Callable[[Path], Tensors]:
+def with_fastsafetensors(cold: bool) -> Callable[[Path], Tensors]:
     from fastsafetensors import SafeTensorsFileLoader
 
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "1" if cold else "0"
+
     def load(folder: Path) -> Tensors:
-        loader = SafeTensorsFileLoader(None, "cuda:0", nogds=True, max_threads=16)
+        loader = SafeTensorsFileLoader(None, "cuda:0", nogds=True, max_threads=16, bbuf_size_kb=64 << 10)
         loader.add_filenames({0: shards(folder)})
-        owners.append(buffer := loader.copy_files_to_device())
+        owners.append(buffer := loader.copy_files_to_device(max_copy_block_size=64 << 20))  # Or a thread takes a file.
         return {name: buffer.get_tensor(name) for name in loader.get_keys()}
 
     owners: list[object] = []
     return load
 
 
-def with_instanttensor() -> Callable[[Path], Tensors]:
-    from instanttensor import safe_open
+def with_instanttensor(backend: str | None) -> Callable[[Path], Tensors]:
+    from instanttensor import Backend, safe_open
 
     def load(folder: Path) -> Tensors:
-        with safe_open(shards(folder), framework="pt", device=0) as opened:
+        with safe_open(shards(folder), framework="pt", device=0, backend=backend and Backend[backend]) as opened:
             return dict(opened.tensors())
 
     return load
@@ -80,21 +82,24 @@ def with_our_allocator() -> Callable[[Path], Tensors]:
     return mila_compute.load_checkpoint
 
 
-LOADERS: dict[str, Callable[[], Callable[[Path], Tensors]]] = {
-    "Mila Python": lambda: mila_compute.load_checkpoint,
-    "Mila Python, our allocator": with_our_allocator,
-    "safetensors": lambda: with_safetensors(""),
-    "safetensors pread": lambda: with_safetensors("pread"),
+# Each is told whether the files are cold. The other loaders read past the page cache unless they are told not to.
+LOADERS: dict[str, Callable[[bool], Callable[[Path], Tensors]]] = {
+    "Mila Python": lambda _: mila_compute.load_checkpoint,
+    "Mila Python, our allocator": lambda _: with_our_allocator(),
+    "safetensors": lambda _: with_safetensors(""),
+    "safetensors pread": lambda _: with_safetensors("pread"),
     "fastsafetensors": with_fastsafetensors,
-    "InstantTensor": with_instanttensor,
+    "InstantTensor": lambda cold: with_instanttensor(None if cold else "URING_BUFFERED"),
+    "InstantTensor mmap": lambda _: with_instanttensor("MMAP"),
 }
 
 
 def time_loading(job: Job, folder: Path, model: tuple[int, int]) -> None:
-    load, loaded = LOADERS[job.allocator](), Tensors()
+    cold = job.name.endswith("cold")
+    load, loaded = LOADERS[job.allocator](cold), Tensors()
     torch.ones(1, device=DEVICE).item()
     await_turn()
-    if job.name.endswith("cold"):
+    if cold:
         evict(folder)
     seconds = seconds_of(lambda: loaded.update(load(folder)))
     assert all(
@@ -107,6 +112,8 @@ def time_saving(job: Job, folder: Path, model: tuple[int, int]) -> None:
     """safetensors does not wait for the disk, so it is timed both without that and with it."""
     from safetensors.torch import save_file
 
+    torch.ones(1, device=DEVICE).item()
+    await_turn()
     tensors = dict(weights(*model))
     gigabytes = sum(tensor.nbytes for tensor in tensors.values()) / 1e9
     if job.allocator != "safetensors":

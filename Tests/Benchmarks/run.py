@@ -42,6 +42,7 @@ LOADERS = {
     "safetensors pread": "safetensors",
     "fastsafetensors": "fastsafetensors",
     "InstantTensor": "instanttensor",
+    "InstantTensor mmap": "instanttensor",
 }
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
