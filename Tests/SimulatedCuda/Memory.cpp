@@ -204,11 +204,9 @@ void addSharing(Driver& cu) {
     cu.MemImportFromShareableHandle = [](CUmemGenericAllocationHandle* out, void* descriptor,
                                          CUmemAllocationHandleType /*type*/) {
         return call([=] {
-            // The caller keeps its descriptor, so the owner that stands for it here is never destroyed.
-            alignas(Descriptor) std::array<std::byte, sizeof(Descriptor)> room{};
-            const auto* theirs = new (room.data()) Descriptor(static_cast<Descriptor::Number>(toAddress(descriptor)));
             try {
-                machine().pages[*out = machine().nextId++] = std::make_shared<Page>(theirs->duplicate());
+                machine().pages[*out = machine().nextId++] =
+                    std::make_shared<Page>(Descriptor::copyOf(static_cast<Descriptor::Number>(toAddress(descriptor))));
             } catch (const std::system_error&) {
                 return CUDA_ERROR_OPERATING_SYSTEM;
             }

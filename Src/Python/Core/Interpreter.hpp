@@ -83,6 +83,18 @@ private:
     PyThreadState* state_ = PyEval_SaveThread();
 };
 
+/// Takes Python's lock, on any thread.
+class Locked {
+public:
+    Locked() = default;
+    Locked(const Locked&) = delete;
+    Locked& operator=(const Locked&) = delete;
+    ~Locked() { PyGILState_Release(state_); }
+
+private:
+    PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
 template <class Action> auto unlocked(const Action& action) {
     const Unlocked meanwhile;
     return action();

@@ -1,10 +1,10 @@
 #include "Regions.hpp"
 
 #include "../NamedRegions.hpp"
+#include "Progress.hpp"
 
 #include <C/Handles.hpp>
 #include <Mila/Compute/Cuda/Context.hpp>
-#include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Sharing/Sharing.hpp>
 
 namespace Mila::Python {
@@ -21,23 +21,6 @@ Object wrap(NamedRegions::Named* region) {
 NamedRegions::Named* unwrap(PyObject* region) {
     return region != Py_None ? static_cast<NamedRegions::Named*>(checked(PyCapsule_GetPointer(region, regionCapsule)))
                              : nullptr;
-}
-
-int reportToPython(std::size_t done, std::size_t total, void* context) {
-    auto* const list = static_cast<PyObject*>(context);
-    const PyGILState_STATE state = PyGILState_Ensure();
-    const Detail::ScopeExit atEnd([state] { PyGILState_Release(state); });
-    if (const Object result(PyObject_CallFunction(PyList_GetItem(list, 0), "nn", done, total)); result) {
-        return 0;
-    }
-    std::array<PyObject*, 3> raised{};
-    auto& [type, value, traceback] = raised;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    PyException_SetTraceback(value, traceback != nullptr ? traceback : Py_None);
-    PyList_Append(list, value);
-    std::ranges::for_each(raised, Py_DecRef);
-    return 1;
 }
 
 struct CloseUnlocked {
@@ -67,7 +50,7 @@ Object Regions::handle(PyObject* arguments) {
 }
 
 Object Regions::progressFunction(PyObject* /*nothing*/) {
-    return owned(PyLong_FromVoidPtr(reinterpret_cast<void*>(reportToPython)));
+    return owned(PyLong_FromVoidPtr(reinterpret_cast<void*>(reportThroughC)));
 }
 
 Object Regions::activeDevices(PyObject* /*nothing*/) {

@@ -161,7 +161,7 @@ public:
         const MemoryStatistics now = resource.statistics();
         const std::size_t most =
             std::min(getMemoryInfo(device).first + now.heldBytes, resource.pool().limit().value_or(Detail::unbounded));
-        *largestBlock = std::max(*largestBlock, most - std::min({most, now.liveBytes, now.heldBytes}));
+        *largestBlock = std::max(*largestBlock, Detail::beyond(most, std::min(now.liveBytes, now.heldBytes)));
     }
 
     bool isHistoryEnabled() override { return books_.history.enabled(); }

@@ -21,7 +21,7 @@ template <class Action> void forEachStat(Torch::DeviceStats& stats, Device::Pool
 
 /// Adds what others have live in the pool, as CuPy may.
 void addOthers(Stat& stat, std::size_t ours, std::size_t all, std::size_t peak) {
-    stat.increase(all - std::min(all, ours));
+    stat.increase(Detail::beyond(all, ours));
     stat.peak = std::max(stat.peak, static_cast<std::int64_t>(peak));
 }
 

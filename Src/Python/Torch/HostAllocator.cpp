@@ -8,6 +8,7 @@
 #include "Versions.hpp"
 
 #include <Mila/Compute/Cuda/Driver.hpp>
+#include <Mila/Compute/Platform/Once.hpp>
 
 namespace Mila::Python {
 namespace {
@@ -145,7 +146,7 @@ private:
 
     // As PyTorch does, it keeps to a device that has a context already.
     const PinnedBlocks& blocks() {
-        std::call_once(started_, [this] {
+        started_.run([this] {
             auto made = std::make_unique<PinnedBlocks>(
                 c10::cuda::getDeviceIndexWithPrimaryContext().value_or(c10::cuda::current_device()));
             made->resource().pool().watchPages(
@@ -226,7 +227,7 @@ private:
     }
 
     at::HostAllocator* native_;
-    std::once_flag started_;
+    Detail::Once started_;
     std::atomic<const PinnedBlocks*> blocks_{nullptr};
     std::atomic<bool> anyCapture_{false};
     std::mutex capturesMutex_;

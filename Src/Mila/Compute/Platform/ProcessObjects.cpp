@@ -19,7 +19,10 @@ struct ProcessObject {
 } // namespace
 
 void* processObject(const char* name, void* (*create)()) {
-    static std::atomic<void*>& root = findProcessRoot();
+    static constinit Once found;
+    static constinit std::atomic<void*>* ownRoot = nullptr;
+    found.run([] { ownRoot = &findProcessRoot(); });
+    std::atomic<void*>& root = *ownRoot;
     auto fresh = std::make_unique<ProcessObject>();
     fresh->name = name;
     for (;;) {

@@ -26,7 +26,8 @@ public:
     ~Descriptor();
 
     [[nodiscard]] Number get() const noexcept { return number_; }
-    [[nodiscard]] Descriptor duplicate() const;
+    [[nodiscard]] Descriptor duplicate() const { return copyOf(number_); }
+    [[nodiscard]] static Descriptor copyOf(Number number);
 
 private:
     Number number_;

@@ -274,12 +274,6 @@ void Pool::trim() {
     }
 }
 
-void Pool::record(PoolEvent event) const noexcept {
-    if (context_.recorded) {
-        processWide<Recorder>().happened(context_.name, event);
-    }
-}
-
 void Pool::throwNotLive(const void* pointer) const {
     throw std::invalid_argument(fmt::format("{} is not the start of a live block in {}", pointer, name()));
 }
@@ -333,70 +327,11 @@ void Pool::validate() {
     ensure(held == heldBytes(), "a pool's quota counts its own pages and its regions'");
 }
 
-// A recording may start or end meanwhile, so it asks until the answer stays.
-void Pool::followRecording() noexcept {
-    auto& recorder = processWide<Recorder>();
-    for (bool covered = recorder.covers(context_.name), known = !covered; covered != known;
-         covered = recorder.covers(context_.name)) {
-        context_.recorded = known = covered;
-        divert(recorded, covered);
-    }
-}
-
 void Pool::divert(Diversion reason, bool on) noexcept { on ? diverted_ |= reason : diverted_ &= ~unsigned{reason}; }
 
 void Pool::checkAwake() const {
     if (asleep()) {
         throwAsleep(name());
-    }
-}
-
-void Pool::joinRecording() {
-    ForkGuard::forEachOwner(forkKind, [](void* owner) {
-        Pool& pool = *static_cast<Pool*>(owner);
-        if (pool.followRecording(); pool.context_.recorded && !pool.lost_) {
-            pool.partitions_.forEachLane([&pool](Lane& lane) {
-                lane.forEachLive([&pool](void* pointer, std::size_t bytes, const Timeline& timeline) {
-                    processWide<Recorder>().allocated(pool.context_.name, pointer, bytes, timeline);
-                });
-            });
-        }
-    });
-}
-
-// A source that the child loses may hold the pool's locks over a driver's call, and the driver has locks of its own
-// around a fork. So that pool is not stopped, but for its figures.
-void Pool::beforeFork() noexcept {
-    if (!source_->shape().lostInFork) {
-        growth_->mutex().lock();
-        partitions_.lockAll();
-        context_.extensibles.mutex().lock();
-        growth_->lostMutex().lock();
-    }
-    regions_->mutex().lock();
-    context_.usage.mutex().lock();
-    handlerMutex_.lock();
-}
-
-void Pool::afterFork(bool inChild) noexcept {
-    handlerMutex_.unlock();
-    context_.usage.mutex().unlock();
-    regions_->mutex().unlock();
-    if (source_->shape().lostInFork) {
-        if (inChild) {
-            divert(forGood, lost_ = true);
-        }
-        return;
-    }
-    if (inChild) {
-        growth_->forgetOtherThreads();
-    }
-    growth_->lostMutex().unlock();
-    context_.extensibles.mutex().unlock();
-    partitions_.unlockAll(inChild);
-    growth_->mutex().unlock();
-    if (inChild) {
-        sleeper_.forgetOtherThreads();
     }
 }
 

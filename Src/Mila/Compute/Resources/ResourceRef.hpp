@@ -129,12 +129,10 @@ private:
         if constexpr (IsResourceHandle<R>) {
             return R();
         } else {
-            static constinit std::atomic<R*> shared{nullptr};
-            if (shared.load(std::memory_order_acquire) == nullptr) {
-                static constinit Detail::Once made;
-                made.run([] { shared = new R(); });
-            }
-            return *shared.load(std::memory_order_acquire);
+            static constinit Detail::Once made;
+            static constinit R* shared = nullptr;
+            made.run([] { shared = new R(); });
+            return *shared;
         }
     }
 

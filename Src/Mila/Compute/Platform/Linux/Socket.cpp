@@ -131,7 +131,7 @@ Descriptor::~Descriptor() {
     }
 }
 
-Descriptor Descriptor::duplicate() const { return opened(fcntl(number_, F_DUPFD_CLOEXEC, 0), "copy a descriptor"); }
+Descriptor Descriptor::copyOf(Number number) { return opened(fcntl(number, F_DUPFD_CLOEXEC, 0), "copy a descriptor"); }
 
 void* sharingAttributes() noexcept { return nullptr; }
 

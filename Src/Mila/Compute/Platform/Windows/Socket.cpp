@@ -78,9 +78,9 @@ bool receiveAll(HANDLE pipe, std::span<std::byte> into) {
     return true;
 }
 
-HANDLE copyInto(HANDLE process, const Descriptor& descriptor) noexcept {
+HANDLE copyInto(HANDLE process, Descriptor::Number number) noexcept {
     HANDLE copy = nullptr;
-    DuplicateHandle(GetCurrentProcess(), handleOf(descriptor), process, &copy, 0, FALSE, DUPLICATE_SAME_ACCESS);
+    DuplicateHandle(GetCurrentProcess(), handleOf(number), process, &copy, 0, FALSE, DUPLICATE_SAME_ACCESS);
     return copy;
 }
 
@@ -92,7 +92,7 @@ Descriptor::~Descriptor() {
     }
 }
 
-Descriptor Descriptor::duplicate() const { return opened(copyInto(GetCurrentProcess(), *this), "copy a handle"); }
+Descriptor Descriptor::copyOf(Number number) { return opened(copyInto(GetCurrentProcess(), number), "copy a handle"); }
 
 // With no security descriptor, the object gets the process's default: its user's alone.
 void* sharingAttributes() noexcept {
@@ -162,7 +162,7 @@ bool Socket::peerIsSameUser() const {
 }
 
 Descriptor Socket::peerProcess() const noexcept {
-    return Descriptor(peer_.get() != -1 ? numberOf(copyInto(GetCurrentProcess(), peer_)) : -1);
+    return Descriptor(peer_.get() != -1 ? numberOf(copyInto(GetCurrentProcess(), peer_.get())) : -1);
 }
 
 void Socket::awaitEnd(const Descriptor& process, std::chrono::milliseconds longest) noexcept {
@@ -173,7 +173,7 @@ void Socket::send(const Message& message) const {
     assert(message.descriptors.size() <= mostDescriptors);
     Heading heading{message.bytes.size()};
     for (const Descriptor& descriptor : message.descriptors) {
-        heading.handles.at(heading.count) = copyInto(handleOf(peer_), descriptor);
+        heading.handles.at(heading.count) = copyInto(handleOf(peer_), descriptor.get());
         if (heading.handles.at(heading.count++) == nullptr) {
             failToSend(GetLastError() == ERROR_ACCESS_DENIED); // A process that is ending takes no more.
         }
