@@ -6,6 +6,7 @@ dependencies:
   - clangxx=20
   - clang-tools=20
   - compiler-rt=20
+  - lld=20
   - gxx_linux-64=14
   - cuda-version=12.9
   - cuda-nvcc

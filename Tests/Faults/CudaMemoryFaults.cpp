@@ -74,18 +74,20 @@ template <class Action> void attempt(const Action& action) {
         action();
     } catch (const std::exception& error) {
         EXPECT_THAT(error.what(), testing::AnyOf(HasSubstr("simulated error"), HasSubstr("out of"),
-                                                 HasSubstr("bad_alloc"), HasSubstr("bad allocation")));
+                                                 HasSubstr(std::bad_alloc().what())));
     }
 }
 
+constexpr StitchedBlock::Watch inEachPage{kibi, 2 * mebi};
+
 void growStitchCaptureAndTrim() {
     const Stream stream;
-    attempt([&] { StitchedBlock stitched(stream); });
+    attempt([&] { StitchedBlock stitched(stream, inEachPage); });
     attempt([&] { GrowingBuffer<char, Device>(gibi, {}, stream).resize(9 * mebi); });
     attempt([&] { TensorBuffer<int, CudaPinnedMemoryResource> pinned(mebi, {}, Stream()); });
     attempt([&] { TensorBuffer<int, CudaManagedMemoryResource> managed(mebi); });
     attempt([&] { Bytes raw(40 * mebi, {}, cudaStreamPerThread); });
-    const Graph graph(stream.get(), [&] { attempt([&] { StitchedBlock stitched(stream); }); });
+    const Graph graph(stream.get(), [&] { attempt([&] { StitchedBlock stitched(stream, inEachPage); }); });
     graph.launch(stream.get());
     attempt(trimAll);
 }
@@ -115,7 +117,7 @@ void expectNoLeak(void (*workload)(), std::int64_t leastCalls) {
             SCOPED_TRACE(testing::Message() << "after call " << call << " failed with " << failure);
             {
                 const Stream stream;
-                Gpu::write(StitchedBlock(stream).block.data(), kibi, 1, stream.get());
+                Gpu::write(StitchedBlock(stream, inEachPage).block.data(), kibi, 1, stream.get());
             }
             EXPECT_EQ(Gpu::wrongWords(), 0U);
             trimAll();
@@ -241,7 +243,9 @@ TEST_F(CheckingFaults, Scenario28_EachBlockIsAnAllocationOfItsOwnAndLeaksAreList
             static_cast<void>(Device().allocateAsync(777, stream));
             EXPECT_EQ(Device().statistics().heldBytes, 787U);
         },
-        "^MilaCompute: leaked 777 bytes at \\w+ in device memory on device 0\n$");
+        // On Windows, GoogleTest's patterns have no sets of characters.
+        Detail::System::isWindows ? "^MilaCompute: leaked 777 bytes at \\w+ in device memory on device 0\n$"
+                                  : "^MilaCompute: leaked 777 bytes at 0x[0-9a-f]+ in device memory on device 0\n$");
 }
 
 // The bundle runs this under compute-sanitizer, which must report it.

@@ -1,9 +1,9 @@
 """The package's calls on pools and regions, with its compiled part linked to the simulation."""
 
+import _thread
 import ctypes
 import importlib.util
 import os
-import signal
 import sys
 
 import pytest
@@ -51,9 +51,12 @@ def test_a_region_sleeps_and_wakes_with_progress(name):
     assert not mila_compute.asleep(name)
 
 
-def test_ctrl_c_calls_a_sleep_off(name):
+def test_ctrl_c_between_two_reports_calls_a_sleep_off(name):
+    class Interrupting:
+        __del__ = staticmethod(_thread.interrupt_main)  # This runs once the callback has returned.
+
     with pytest.raises(KeyboardInterrupt):
-        mila_compute.sleep(name, progress=lambda done, total: signal.raise_signal(signal.SIGINT))
+        mila_compute.sleep(name, progress=lambda done, total: Interrupting())
     assert not mila_compute.asleep(name)
 
 

@@ -219,12 +219,18 @@ public:
     static constexpr std::size_t pieces = 4;
     static constexpr std::size_t bytes = piece * pieces;
 
-    explicit StitchedBlock(const StreamRef& stream) : stream_(stream) {
+    /// The walls have a pattern in so many bytes of every step.
+    struct Watch {
+        std::size_t bytes;
+        std::size_t step;
+    };
+
+    explicit StitchedBlock(const StreamRef& stream, Watch watch = {piece, piece}) : stream_(stream), watch_(watch) {
         std::vector<Buffer> holes;
         for (std::size_t i = 0; i < pieces; ++i) {
             holes.emplace_back(piece, CudaDeviceMemoryResource(), stream);
-            Gpu::write(walls_.emplace_back(piece, CudaDeviceMemoryResource(), stream).data(), piece, 50 + i,
-                       stream.get());
+            walls_.emplace_back(piece, CudaDeviceMemoryResource(), stream);
+            onWall(i, Gpu::write);
         }
         holes.clear();
         block = Buffer(bytes, {}, stream);
@@ -235,7 +241,7 @@ public:
 
     ~StitchedBlock() {
         for (std::size_t i = 0; i < pieces; ++i) {
-            Gpu::check(walls_[i].data(), piece, 50 + i, stream_.get());
+            onWall(i, Gpu::check);
         }
     }
 
@@ -243,6 +249,13 @@ public:
     Buffer block;
 
 private:
+    template <class Kernel> void onWall(std::size_t wall, Kernel kernel) {
+        for (std::size_t at = 0; at < piece; at += watch_.step) {
+            kernel(walls_[wall].data() + at, watch_.bytes, 50 + wall + at, stream_.get());
+        }
+    }
+
     StreamRef stream_;
+    Watch watch_;
     std::vector<Buffer> walls_;
 };

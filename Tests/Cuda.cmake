@@ -1,0 +1,75 @@
+# The tests that need CUDA, each linked with the simulation and with the real runtime.
+file(GLOB simulation CONFIGURE_DEPENDS SimulatedCuda/*.cpp SimulatedCuda/${CMAKE_SYSTEM_NAME}/*.cpp)
+add_library(SimulatedCuda OBJECT ${simulation}) # Objects come first, so nothing is taken from the real runtime.
+target_link_libraries(SimulatedCuda PUBLIC MilaComputeCore)
+set_target_properties(SimulatedCuda PROPERTIES POSITION_INDEPENDENT_CODE ON)
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set_target_properties(SimulatedCuda PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+set_source_files_properties(SimulatedCuda/Windows/Backing.cpp Support/ScarceMemory.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+set(captureSources ${cudaSources})
+list(FILTER captureSources INCLUDE REGEX "/Cuda(Capture|Graph)Faults|Stress")
+list(REMOVE_ITEM cudaSources ${captureSources})
+add_library(CudaTests OBJECT ${cudaSources} Support/ScarceMemory.cpp)
+add_library(CaptureTests OBJECT ${captureSources})
+foreach(target CudaTests CaptureTests)
+  mila_compute_compile_quickly(${target})
+  target_link_libraries(${target} PRIVATE MilaComputeTool GTest::gmock ${dlpack})
+endforeach()
+
+target_link_libraries(CudaTests PRIVATE MilaComputeCObjects)
+
+# For a ThreadSanitizer build, which needs only this.
+add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp
+               Resources/RegionTest.cpp)
+target_link_libraries(stress-simulated PRIVATE SimulatedCuda TestSystem)
+mila_compute_compile_quickly(stress-simulated)
+set_target_properties(stress-simulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # Other targets have its files linted.
+
+function(mila_compute_add_cuda_tests kind)
+  add_library(plugin-${kind} MODULE Faults/Plugin.cpp)
+  target_link_options(plugin-${kind} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+  set_target_properties(plugin-${kind} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden)
+
+  add_executable(tests-${kind})
+  target_link_libraries(tests-${kind} PRIVATE CudaTests CaptureTests MilaComputeCObjects ${ARGN})
+  mila_compute_add_tests(tests-${kind} ${kind})
+
+  if(WIN32)
+    return()
+  endif()
+  # What concerns graphs runs again without the link options.
+  add_executable(unguarded-${kind})
+  set_target_properties(unguarded-${kind} PROPERTIES MILA_COMPUTE_UNGUARDED ON)
+  target_link_libraries(unguarded-${kind} PRIVATE CaptureTests ${ARGN})
+  mila_compute_add_tests(unguarded-${kind} ${kind}.unguarded)
+endfunction()
+
+mila_compute_add_cuda_tests(simulated SimulatedCuda)
+# Its plug-in takes the library alone, and the runtime from the program.
+if(WIN32)
+  set_target_properties(tests-simulated PROPERTIES ENABLE_EXPORTS ON)
+  target_sources(tests-simulated PRIVATE SimulatedCuda/Windows/Runtime.def)
+  target_link_libraries(plugin-simulated PRIVATE $<TARGET_FILE:MilaComputeCore> $<TARGET_LINKER_FILE:tests-simulated>)
+  add_dependencies(plugin-simulated tests-simulated)
+else()
+  target_link_options(tests-simulated PRIVATE LINKER:--export-dynamic-symbol=cuda*)
+  target_link_libraries(plugin-simulated PRIVATE $<TARGET_FILE:MilaComputeCore>)
+  add_library(plugin-driver MODULE Faults/Linux/DriverPlugin.cpp)
+  target_link_options(plugin-driver PRIVATE LINKER:-soname,libcuda.so.1,-znodelete)
+  target_include_directories(plugin-driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(plugin-driver PROPERTIES PREFIX "")
+endif()
+target_include_directories(plugin-simulated PRIVATE ${PROJECT_SOURCE_DIR}/Src)
+target_compile_options(plugin-simulated PRIVATE $<TARGET_PROPERTY:MilaComputeCore,INTERFACE_COMPILE_OPTIONS>)
+target_link_options(plugin-simulated PRIVATE $<TARGET_PROPERTY:MilaComputeCore,INTERFACE_LINK_OPTIONS>)
+add_dependencies(plugin-simulated MilaComputeCore)
+if(MilaCompute_HAS_KERNELS)
+  add_library(TestKernels OBJECT Support/Kernels.cu)
+  mila_compute_add_cuda_tests(gpu TestKernels)
+  target_link_libraries(plugin-gpu PRIVATE MilaComputeCore)
+  file(GLOB kernels CONFIGURE_DEPENDS */*Test.cu)
+  target_sources(tests-gpu PRIVATE ${kernels})
+  mila_compute_compile_quickly(tests-gpu)
+endif()
