@@ -28,7 +28,8 @@ inline std::size_t freeOnCard() {
 class NeedsGpu : public testing::Test {
 protected:
     void SetUp() override {
-        // A fresh process must not start CUDA here, and its parent has checked.
+        // A fresh process must not start CUDA here, and its parent has checked. Only this style lets it know itself.
+        GTEST_FLAG_SET(death_test_style, "threadsafe");
         if (Gpu::simulation() == nullptr && !testing::internal::InDeathTestChild() && !cudaIsAvailable()) {
             GTEST_SKIP() << "this test needs a GPU, and there is none";
         }
