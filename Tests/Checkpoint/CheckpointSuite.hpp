@@ -73,6 +73,13 @@ inline void expectCheckpointsIn(const AnyResource& resource, const StreamRef& st
     EXPECT_EQ(sharded.files().size(), 3U);
     expectSame(sharded.load(MemoryKind::cpu), model);
 
+    const TensorMap large = randomModel(2, 3001); // Its file has whole blocks, which are written directly.
+    const std::filesystem::path other = folder.path / "large" / "model.safetensors";
+    saveCheckpoint(other, large);
+    saveCheckpoint(other.parent_path() / "again", Checkpoint(other).load(resource, {.stream = stream}),
+                   {.stream = stream});
+    expectSame(Checkpoint(other.parent_path() / "again").load(MemoryKind::cpu), large);
+
     for (const std::optional<ElementType> type :
          {std::optional<ElementType>(), {ElementType::float32}, {ElementType::bfloat16}}) {
         for (const std::size_t axis : {0U, 1U, 2U}) {

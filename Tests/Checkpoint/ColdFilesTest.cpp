@@ -6,6 +6,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cstring>
+
 namespace InColdFilesTest {
 
 using Detail::System::File;
@@ -83,6 +85,20 @@ TEST(ColdFiles, GiveWhatWarmOnesDoWholeConvertedPickedOrSliced) {
         File::toRead(checkpoint.files().front()).read(all.data(), all.size(), 0);
         expectSame(cold, checkpoint.load(MemoryKind::cpu, options));
     }
+}
+
+TEST(ColdFiles, ASaveLeavesMostOfALargeFileOutOfTheCache) {
+    const TemporaryFolder folder;
+    AnyTensor zeros(ElementType::uint8, 64 * mebi, MemoryKind::cpu);
+    std::memset(zeros.data(), 0, zeros.bytes());
+    saveCheckpoint(folder.path, {{"zeros", zeros}});
+    const std::filesystem::path path = folder.path / "model.safetensors";
+    const File file = File::toRead(path);
+    const bool cold = file.directIfCold() || file.directIfCold() || file.directIfCold(); // It takes samples.
+    if (!evict(path)) {
+        GTEST_SKIP() << noDirectReads;
+    }
+    EXPECT_TRUE(cold);
 }
 
 } // namespace InColdFilesTest

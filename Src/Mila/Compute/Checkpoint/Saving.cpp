@@ -2,6 +2,7 @@
 //
 // All files are written under hidden names first. New shards never take the names of old ones. So one step, the
 // renaming or the removal of the file that a reader opens first, changes the old checkpoint for the new.
+#include <Mila/Compute/Checkpoint/BlockWriter.hpp>
 #include <Mila/Compute/Checkpoint/CheckpointFiles.hpp>
 #include <Mila/Compute/Platform/Parallel.hpp>
 #include <Mila/Compute/Platform/ProgressReports.hpp>
@@ -49,11 +50,14 @@ Safetensors::Index indexOrNothing(const fs::path& path) {
 /// A file that is removed with this object, unless it is kept.
 class DraftFile {
 public:
-    explicit DraftFile(const fs::path& folder)
-        : path_(folder / fmt::format("{}{}{}", start, randomTag(), end)), file_(System::File::create(path_)) {}
+    explicit DraftFile(const fs::path& folder) : path_(newPathIn(folder)), file_(System::File::create(path_)) {}
     DraftFile(const DraftFile&) = delete;
     DraftFile& operator=(const DraftFile&) = delete;
     ~DraftFile() { removeIfThere(path_); }
+
+    static fs::path newPathIn(const fs::path& folder) {
+        return folder / fmt::format("{}{}{}", start, randomTag(), end);
+    }
 
     /// Those of saves that were killed. An empty one may be about to be locked.
     static std::vector<fs::path> abandonedIn(const fs::path& folder) {
@@ -83,6 +87,17 @@ private:
     fs::path path_;
     System::File file_;
 };
+
+/// On Windows, a removed file can keep its name while it is open, and a reader would take it for the checkpoint.
+void removeAtOnce(const fs::path& path) {
+    if (System::isWindows && fs::is_regular_file(path)) {
+        const fs::path aside = DraftFile::newPathIn(path.parent_path());
+        System::File::rename(path, aside, false);
+        removeIfThere(aside);
+    } else {
+        fs::remove(path);
+    }
+}
 
 /// Where a checkpoint lies, and what is there now.
 struct SaveSite {
@@ -178,16 +193,33 @@ std::vector<Safetensors::Header> planShards(const ViewMap& tensors, const SaveOp
     return shards;
 }
 
+/// Takes each shard's space on the disk, and gives the part of it that its tensors will fill.
+std::vector<BlockWriter::Extent> setAside(std::span<const Safetensors::Header> shards,
+                                          const std::deque<DraftFile>& drafts) {
+    std::vector<BlockWriter::Extent> extents;
+    for (const auto& [tensors, metadata] : shards) {
+        const System::File& file = drafts[extents.size()].file();
+        if (tensors.empty()) {
+            extents.push_back({&file, 0, 0});
+        } else {
+            extents.push_back({&file, tensors.front().offset, tensors.back().offset + tensors.back().bytes});
+            file.setAside(extents.back().end);
+        }
+    }
+    return extents;
+}
+
 /// Contiguous tensors go together. Each of the others is first gathered on the host.
 void writeTensors(const ViewMap& views, std::span<const Safetensors::Header> shards,
                   const std::deque<DraftFile>& drafts, std::uint64_t total, const SaveOptions& options) {
+    BlockWriter writer(setAside(shards, drafts));
     std::vector<const StoredTensor*> places;
     std::vector<MemoryRun> runs;
     std::size_t before = 0;
     const auto writeRuns = [&] {
         const auto write = [&](const RunPart& part) {
             const StoredTensor& place = *places[part.run];
-            drafts[place.file].file().write(part.bytes.data(), part.bytes.size(), place.offset + part.offset);
+            writer.write(place.file, place.offset + part.offset, part.bytes);
         };
         relayThroughHost(runs, true, write, options.stream, asPartOf(options.progress, before, total));
         std::ranges::for_each(runs, [&before](const MemoryRun& run) { before += run.bytes; });
@@ -209,6 +241,9 @@ void writeTensors(const ViewMap& views, std::span<const Safetensors::Header> sha
         }
     }
     writeRuns();
+    if (!writer.allWritten()) {
+        throw std::logic_error("a save has left a part of its files unwritten");
+    }
 }
 
 } // namespace
@@ -241,9 +276,6 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
         const DraftFile& draft = drafts.emplace_back(site.folder);
         draft.file().protectAs(fs::exists(site.single) ? site.single : site.index);
         draft.file().write(head.data(), head.size(), 0);
-        if (const std::size_t file = drafts.size() - 1; file < shards.size() && !shards[file].tensors.empty()) {
-            draft.file().setAside(shards[file].tensors.back().offset + shards[file].tensors.back().bytes);
-        }
     }
     writeTensors(tensors, shards, drafts, total, options);
     forEachOnThreads(drafts.size(), threadsFor(total),
@@ -264,7 +296,7 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     drafts.back().rename(sharded ? site.index : site.single, true);
     std::ranges::for_each(drafts, &DraftFile::keep);
     System::File::flushFolder(site.folder);
-    fs::remove(sharded ? site.single : site.index);
+    removeAtOnce(sharded ? site.single : site.index);
     std::ranges::for_each(names, [&involved](const std::string& name) { involved.erase(name); });
     std::ranges::for_each(involved,
                           [&site](const std::string& old) { removeIfThere(site.folder / System::pathOf(old)); });

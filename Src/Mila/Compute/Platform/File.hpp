@@ -53,6 +53,9 @@ public:
     void read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t wantedEnd = 0) const;
     void write(const void* from, std::size_t bytes, std::uint64_t offset) const;
 
+    /// As `write`, but past the system's cache where that can be done. It is for whole pages that nothing else writes.
+    void writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const;
+
     /// Takes the disk space for a file of this size, where the file system can. Writes are quicker then.
     void setAside(std::uint64_t bytes) const;
 

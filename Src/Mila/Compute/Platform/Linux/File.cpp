@@ -1,5 +1,5 @@
 #include <Mila/Compute/Platform/File.hpp>
-#include <Mila/Compute/Platform/System.hpp>
+#include <Mila/Compute/Platform/HugeBuffer.hpp>
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -10,7 +10,6 @@
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <memory>
 #include <random>
 #include <system_error>
 
@@ -18,17 +17,14 @@ namespace Mila::Dnn::Compute::Detail::System {
 namespace {
 
 int openFile(const std::filesystem::path& path, int flags) { return open(path.c_str(), flags | O_CLOEXEC, 0666); }
+int openDirect(std::intptr_t handle, int flags) {
+    return openFile("/proc/self/fd/" + std::to_string(handle), flags | O_DIRECT);
+}
 int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle); }
 
 /// What a thread last read directly. Such a read needs its memory, its offset and its size to be whole sectors.
-/// It is up to three times as fast into a huge page, which the disk can fill in one piece.
 struct Window {
-    static constexpr std::size_t capacity = hugePageBytes + leastPageBytes;
-
-    Window() { commit(bytes.get(), capacity); }
-
-    std::unique_ptr<std::byte, void (*)(std::byte*)> bytes{static_cast<std::byte*>(reserve(2 * hugePageBytes)),
-                                                           [](std::byte* own) { unreserve(own, 2 * hugePageBytes); }};
+    HugeBuffer bytes;
     std::uint64_t file = 0;
     std::uint64_t start = 0;
     std::uint64_t end = 0;
@@ -113,8 +109,7 @@ std::optional<File> File::directIfCold() const {
         const iovec one{&byte, 1};
         cold += preadv2(descriptorOf(handle_), &one, 1, place(random), RWF_NOWAIT) < 0 && errno == EAGAIN ? 1 : 0;
     }
-    const int direct =
-        cold > samples / 2 ? openFile("/proc/self/fd/" + std::to_string(handle_), O_RDONLY | O_DIRECT) : -1;
+    const int direct = cold > samples / 2 ? openDirect(handle_, O_RDONLY) : -1;
     if (direct < 0) {
         return std::nullopt;
     }
@@ -149,15 +144,17 @@ void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64
     thread_local Window window;
     for (std::uint64_t at = offset, end = offset + bytes; at < end;) {
         if (window.file != direct_ || at < window.start || at >= window.end) {
-            const auto bytesUpTo = [](std::uint64_t place) { return std::min(place - window.start, Window::capacity); };
+            const auto bytesUpTo = [](std::uint64_t place) {
+                return std::min(place - window.start, HugeBuffer::capacity);
+            };
             window.file = direct_;
             window.start = window.end = at / leastPageBytes * leastPageBytes;
             const std::size_t most = bytesUpTo(std::max(end, wantedEnd)) + leastPageBytes - 1;
             window.end +=
-                readSome(window.bytes.get(), bytesUpTo(end), most / leastPageBytes * leastPageBytes, window.start);
+                readSome(window.bytes.data(), bytesUpTo(end), most / leastPageBytes * leastPageBytes, window.start);
         }
         const std::size_t count = std::min(end, window.end) - at;
-        std::memcpy(out + (at - offset), window.bytes.get() + (at - window.start), count);
+        std::memcpy(out + (at - offset), window.bytes.data() + (at - window.start), count);
         at += count;
     }
 }
@@ -178,6 +175,15 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
                         SYNC_FILE_RANGE_WRITE);
     }
+}
+
+void File::writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const {
+    std::size_t done = 0;
+    if (const int direct = openDirect(handle_, O_WRONLY); direct >= 0) {
+        const ssize_t count = pwrite(direct, from, bytes, static_cast<off_t>(offset));
+        done = close(direct) == 0 && count > 0 ? static_cast<std::size_t>(count) : 0;
+    }
+    write(static_cast<const std::byte*>(from) + done, bytes - done, offset + done); // Which names any fault.
 }
 
 void File::setAside(std::uint64_t bytes) const {

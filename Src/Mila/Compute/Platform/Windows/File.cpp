@@ -118,6 +118,8 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
     }
 }
 
+void File::writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const { write(from, bytes, offset); }
+
 void File::setAside(std::uint64_t bytes) const {
     FILE_ALLOCATION_INFO space{};
     space.AllocationSize.QuadPart = static_cast<LONGLONG>(bytes);
