@@ -12,8 +12,17 @@ if(NOT CUDAToolkit_NVCC_EXECUTABLE AND EXISTS ${CUDAToolkit_TARGET_DIR}/include/
   include_directories(SYSTEM ${CUDAToolkit_TARGET_DIR}/include/cccl) # CMake learns of this folder only from nvcc.
 endif()
 
+set(MILA_COMPUTE_LEAVE_OUT "" CACHE STRING "A pattern for the paths of tests and examples that are not built")
+function(mila_compute_find_sources result)
+  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
+  if(MILA_COMPUTE_LEAVE_OUT)
+    list(FILTER found EXCLUDE REGEX "/(${MILA_COMPUTE_LEAVE_OUT})[^/]*$")
+  endif()
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
 # Each file whose name starts with Cuda is linked twice: with the simulation, and with the real runtime.
-file(GLOB hostSources CONFIGURE_DEPENDS */*Test.cpp Faults/*Faults.cpp Faults/*Stress.cpp Faults/${CMAKE_SYSTEM_NAME}/*Faults.cpp)
+mila_compute_find_sources(hostSources */*Test.cpp Faults/*Faults.cpp Faults/*Stress.cpp Faults/${CMAKE_SYSTEM_NAME}/*Faults.cpp)
 list(FILTER hostSources EXCLUDE REGEX "/Torch/[^/]*$")
 set(cudaSources ${hostSources})
 list(FILTER hostSources EXCLUDE REGEX "/Cuda[^/]*$")
