@@ -54,8 +54,9 @@ TEST(Parallel, JobsInQuickSuccessionAreWholeAndOverWhenTheyReturn) {
             ASSERT_EQ(calls.at(count), 0);
         }
     };
-    const auto other = std::async(std::launch::async, ask, 1);
+    auto other = std::async(std::launch::async, ask, 1);
     ask(2);
+    other.get();
 }
 
 TEST(Parallel, ManyCallersShareOneSetOfHelpers) {
