@@ -37,7 +37,7 @@ for_other_platform() {
     export CXX=$prefix/bin/$3-g++ CC=$prefix/bin/$3-gcc CMAKE_PREFIX_PATH=$prefix CUDAToolkit_ROOT=$prefix/wheels/nvidia/cu13
     echo "CUDA Version 13.0.0" >"$CUDAToolkit_ROOT/version.txt" # A toolkit has one, and CMake looks for it.
     options+=("-DCMAKE_CROSSCOMPILING_EMULATOR=$root/cmake/emulate-$flavour" "-DCUDAToolkit_ROOT=$CUDAToolkit_ROOT"
-        -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest -Wno-deprecated -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1)
+        -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest -Wno-deprecated -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=-O1 ${CXXFLAGS:-}")
 }
 
 for_aarch64() {

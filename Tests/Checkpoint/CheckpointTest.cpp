@@ -124,7 +124,7 @@ TEST(SavingFaults, OneThatFailsOrIsKilledLeavesTheOldFilesWhole) {
             midway ? void() : fillDisk();
             const AnyView weight = old.at("b.weight"); // A strided tensor is written by itself, with a report after it.
             try {
-                saveCheckpoint(folder.path, {{"a", weight.transposed()}, {"b", weight}},
+                saveCheckpoint(folder.path, {{"a", weight.slice(0, 0, 8).transposed()}, {"b", weight}},
                                {.shardBytes = shardBytes, .progress = fillDisk});
             } catch (const std::system_error& error) {
                 std::_Exit(error.code() == std::errc::file_too_large ? 0 : 1);
