@@ -1,6 +1,6 @@
 # The examples of the manual. Those that need CUDA run on the simulation here, and are also built for a real GPU.
 # Those with kernels can run only there, so they are built with the benchmarks. A cross build takes two.
-mila_compute_find_sources(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/*.c*)
+mila_compute_find_sources(examples ${PROJECT_SOURCE_DIR}/Docs/Examples/*.cpp ${PROJECT_SOURCE_DIR}/Docs/Examples/*.cu)
 macro(mila_compute_leave_out pattern)
   if(${ARGN})
     list(FILTER examples EXCLUDE REGEX "/${pattern}[^/]*$")

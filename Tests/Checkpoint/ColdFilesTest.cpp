@@ -12,7 +12,7 @@ namespace InColdFilesTest {
 
 using Detail::System::File;
 
-constexpr const char* noDirectReads = "this file system has no direct reads, or keeps its files in memory";
+constexpr const char* noDirectReads = "this system has no direct reads, or cannot tell that a file is cold";
 
 std::optional<File> evict(const std::filesystem::path& path) {
     for (int attempt = 0; attempt < 2; ++attempt) { // Asking whether it is cold brings in a few pages.
