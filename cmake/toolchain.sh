@@ -53,6 +53,8 @@ for_windows() {
     [[ -x /usr/lib/wine/wine64 ]] || apt_install wine wine64
     export WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' LC_ALL=C.UTF-8
     export WINEPATH=$CUDAToolkit_ROOT/bin/x86_64 LDFLAGS=-static
+    # Two programs that both find this folder missing can fail, so one makes it first.
+    [[ -d $WINEPREFIX ]] || "$root/cmake/emulate-windows" cmd /c exit
     options+=(-DCMAKE_SYSTEM_NAME=Windows -DCMAKE_SYSTEM_PROCESSOR=AMD64
         "-DCUDA_CUDART=$WINEPATH/cudart64_13.dll" "-DCUDA_cudart_LIBRARY=$WINEPATH/cudart64_13.dll")
 }
