@@ -41,6 +41,7 @@ using Compute::IsStaticTensor;
 using Compute::IsTensor;
 using Compute::load;
 using Compute::LoadOptions;
+using Compute::MakeTarget;
 using Compute::MemoryKind;
 using Compute::memoryKindOf;
 using Compute::MemoryOf;

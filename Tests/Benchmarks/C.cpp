@@ -1,5 +1,63 @@
-// The device pool, through the C interface.
+// usage: bench-c [TRACE...]. The device pool through the C interface; with no trace, copies and regions.
 #include <Benchmarks/FromC.hpp>
+#include <Benchmarks/Race.hpp>
 #include <Benchmarks/Workloads.hpp>
 
-int main(int argc, char** argv) { bench<FromC<MILA_MEMORY_DEVICE>>("Mila C", readTraces(argc, argv), manyAllocations); }
+namespace {
+
+using std::pair;
+using Device = FromC<MILA_MEMORY_DEVICE>;
+
+void benchCopies(const Device& device, std::size_t bytes) {
+    const mila_stream* stream = device.streams[0];
+    std::vector<char> host(bytes);
+    const std::array blocks{device.allocate(bytes, 0), device.allocate(bytes, 0)};
+    using Side = pair<void*, const mila_resource*>;
+    const auto copying = [&](const char* way, Side from, Side to) {
+        race(
+            "copies from C", fmt::format("{} KiB {}", bytes / kibi, way), bytes < mebi ? 20 : 1,
+            [&] { require(mila_stream_synchronize(stream)); },
+            pair{"Mila C", [&] { require(mila_copy(to.first, to.second, from.first, from.second, bytes, stream)); }},
+            pair{"CUDA",
+                 [&] {
+                     require(
+                         cudaMemcpyAsync(to.first, from.first, bytes, cudaMemcpyDefault, mila_stream_handle(stream)));
+                 }});
+    };
+    copying("to the device", {host.data(), nullptr}, {blocks[0], device.resource});
+    copying("to the host", {blocks[0], device.resource}, {host.data(), nullptr});
+    copying("on the device", {blocks[0], device.resource}, {blocks[1], device.resource});
+    std::ranges::for_each(blocks, [&](void* block) { device.deallocate(block, bytes, 0); });
+}
+
+void benchRegion(const Device& device, std::size_t bytes) {
+    const mila_stream* stream = device.streams[0];
+    mila_resource* region = nullptr;
+    void* block = nullptr;
+    require(mila_region_open(device.resource, fmt::format("{}", fmt::ptr(stream)).c_str(), &region));
+    race("a region from C", fmt::format("a pair of {} KiB", bytes / kibi), 200, nothing,
+         pair{"Mila C",
+              [&] {
+                  require(mila_allocate(region, bytes, stream, &block)),
+                      require(mila_free(region, block, bytes, stream));
+              }},
+         pair{"cudaMallocAsync", [&, handle = mila_stream_handle(stream)] {
+                  require(cudaMallocAsync(&block, bytes, handle)), require(cudaFreeAsync(block, handle));
+              }});
+    mila_resource_close(region);
+}
+
+void benchCalls(int /*threads*/) {
+    require(cudaSetDevice(0));
+    const Device device(1);
+    for (const std::size_t bytes : {3 * kibi, 48 * mebi}) {
+        benchCopies(device, bytes);
+        benchRegion(device, bytes);
+    }
+}
+
+} // namespace
+
+int main(int argc, char** argv) {
+    argc == 1 ? onTeams(benchCalls) : bench<Device>("Mila C", readTraces(argc, argv), manyAllocations);
+}

@@ -7,6 +7,7 @@ import os
 import random
 import statistics
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -94,9 +95,29 @@ LOADERS: dict[str, Callable[[bool], Callable[[Path], Tensors]]] = {
 }
 
 
-def time_loading(job: Job, folder: Path, model: tuple[int, int]) -> None:
+def on_threads(way: str, threads: int, count: int) -> Callable[[Path], Tensors]:
+    """Each thread opens the checkpoint, and loads its share of the tensors."""
+    from safetensors import safe_open
+
+    def load_share(folder: Path, thread: int) -> Tensors:
+        names = {f"layers.{index}.weight" for index in range(thread, count, threads)}
+        if way != "safetensors":
+            return mila_compute.load_checkpoint(folder, names=names)
+        files = [safe_open(shard, "pt", DEVICE) for shard in shards(folder)]
+        return {name: file.get_tensor(name) for file in files for name in names.intersection(file.keys())}
+
+    def load(folder: Path) -> Tensors:
+        with ThreadPoolExecutor(threads) as pool:
+            shares = pool.map(load_share, [folder] * threads, range(threads))
+            return {name: tensor for share in shares for name, tensor in share.items()}
+
+    return load
+
+
+def time_loading(job: Job, folder: Path, model: tuple[int, int], threads: int) -> None:
     cold = job.name.endswith("cold")
-    load, loaded = LOADERS[job.allocator](cold), Tensors()
+    load = LOADERS[job.allocator](cold) if threads == 1 else on_threads(job.allocator, threads, model[1])
+    loaded = Tensors()
     torch.ones(1, device=DEVICE).item()
     await_turn()
     if cold:
@@ -148,12 +169,14 @@ def main() -> None:
     parser.add_argument("--row", help="the name under which to report; one that ends in 'cold' empties the cache first")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--model", nargs=2, type=int, help="its GiB and its tensors")
+    parser.add_argument("--threads", type=int, default=1, help="how many share the loading")
     arguments = parser.parse_args()
     if arguments.action == "conversions":
         time_conversions()
+    elif arguments.action == "load":
+        time_loading(Job(arguments.row, arguments.way), arguments.folder, arguments.model, arguments.threads)
     else:
-        action = time_loading if arguments.action == "load" else time_saving
-        action(Job(arguments.row, arguments.way), arguments.folder, arguments.model)
+        time_saving(Job(arguments.row, arguments.way), arguments.folder, arguments.model)
     os._exit(0)
 
 

@@ -44,6 +44,7 @@ LOADERS = {
     "InstantTensor": "instanttensor",
     "InstantTensor mmap": "instanttensor",
 }
+ON_THREADS = ("Mila Python", "safetensors")  # The loaders that several threads can call, each for some tensors.
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
 COMPILED = ("compile default", *WITH_GRAPH_TREES)
@@ -172,8 +173,8 @@ def allocators(tables: Tables, setup: Setup) -> None:
 
 
 def features(tables: Tables, setup: Setup) -> None:
-    run(tables, setup.programs / "bench-runtime")
-    run(tables, setup.programs / "bench-adaptors")
+    for name in ("runtime", "adaptors", "module", "c"):
+        run(tables, setup.programs / f"bench-{name}")
     run(tables, setup.programs / "bench-tensors", LD_LIBRARY_PATH=torch_libraries())
     run(tables, sys.executable, HERE / "cupy_arrays.py")
 
@@ -213,14 +214,21 @@ def checkpoints(tables: Tables, setup: Setup) -> None:
             run(tables, *script, "--way=Mila Python", f"--row={row}", f"--folder={folder}", "save")
             run(tables, program, "save", row, folder, other)
             shutil.rmtree(other)
-            for name, prepare in ((row, disk.read_rate), (f"{row}, cold", disk.evict)):
-                prepare(folder)
-                run(tables, program, "load", name, folder)
-                load = (*script, f"--row={name}", f"--folder={folder}", "load")
-                run_in_turns(tables, [Command((*load, f"--way={way}")) for way in ways])
+            disk.read_rate(folder)
+            loads = []
+            for threads in (1, 8, 16):
+                name = row if threads == 1 else f"{row}, on {threads} threads"
+                run(tables, program, "load", name, folder, str(threads))
+                load = (*script, f"--row={name}", f"--folder={folder}", f"--threads={threads}", "load")
+                loads += [Command((*load, f"--way={way}")) for way in (ways if threads == 1 else ON_THREADS)]
+            run_in_turns(tables, loads)
+            disk.evict(folder)
+            run(tables, program, "load", f"{row}, cold", folder, "1")
+            load = (*script, f"--row={row}, cold", f"--folder={folder}", "load")
+            run_in_turns(tables, [Command((*load, f"--way={way}")) for way in ways])
             tables["loading a checkpoint, GB/s"][f"{row}, cold"]["the disk"] = disk.cold_rate(folder)
             shutil.rmtree(folder)
-            tables["saving a checkpoint, GB/s"][row]["the disk"] = disk.write_rate(other, min(gibibytes, 4) << 30)
+            tables["saving a checkpoint, GB/s"][row]["the disk"] = disk.write_rate(other, gibibytes << 30)
 
 
 def models(tables: Tables, _setup: Setup) -> None:

@@ -3,6 +3,9 @@
 
 #include <Support/Basics.hpp>
 
+#include <numeric>
+#include <thread>
+
 /// A folder that is removed with this object.
 struct TemporaryFolder {
     TemporaryFolder() { std::filesystem::create_directory(path); }
@@ -55,6 +58,44 @@ inline void expectSame(const TensorMap& loaded, const TensorMap& model) {
         EXPECT_EQ(loaded.at(name).shape(), tensor.shape());
         EXPECT_TRUE(bytesOf(loaded.at(name)) == bytesOf(tensor)) << name;
     }
+}
+
+/// Tensors are made while earlier ones are filled. `meanwhile()` runs before each is made.
+inline void expectLoadingInBatches(const AnyResource& resource, const StreamRef& stream,
+                                   const std::function<void()>& meanwhile) {
+    constexpr int count = 30;
+    constexpr std::size_t elements = 5 * mebi / 4 + 1;
+    const TemporaryFolder folder;
+    AnyTensor values(ElementType::int32, elements + count, MemoryKind::cpu);
+    std::iota(static_cast<int*>(values.data()), static_cast<int*>(values.data()) + elements + count, 0);
+    ViewMap model;
+    for (std::size_t index = 0; index < count; ++index) {
+        model.emplace(std::to_string(index), values.slice(0, index, elements));
+    }
+    saveCheckpoint(folder.path, model);
+
+    TensorMap loaded;
+    std::vector<std::size_t> left;
+    std::size_t reportsBeforeLast = 0;
+    const auto make = [&, own = std::this_thread::get_id()](const StoredTensor& stored, ElementType type,
+                                                            const AnyShape& shape) {
+        EXPECT_EQ(std::this_thread::get_id(), own);
+        meanwhile();
+        reportsBeforeLast = left.size();
+        return loaded.try_emplace(stored.name, type, shape, resource, stream).first->second.view();
+    };
+    const auto progress = [&left](std::size_t done, std::size_t total) { left.push_back(total - done); };
+    Checkpoint(folder.path).loadWith(make, {.stream = stream, .progress = progress});
+    EXPECT_GT(reportsBeforeLast, 0U);
+    EXPECT_TRUE(std::ranges::is_sorted(left, std::greater()) && std::ranges::count(left, 0) == 1);
+    for (const auto& [name, view] : model) {
+        EXPECT_TRUE(bytesOf(loaded.at(name)) == bytesOf(view)) << name;
+    }
+
+    const auto failLate = [&, made = 0](const StoredTensor& stored, ElementType, const AnyShape&) mutable {
+        return ++made < count / 2 ? loaded.at(stored.name).view() : throw std::range_error("no room");
+    };
+    EXPECT_THROW(Checkpoint(folder.path).loadWith(failLate, {.stream = stream}), std::range_error);
 }
 
 /// Loads whole, saves in shards from there, and loads converted slices along each axis.

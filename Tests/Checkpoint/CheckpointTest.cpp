@@ -15,6 +15,22 @@ namespace fs = std::filesystem;
 
 TEST(Checkpoint, GoesThroughCpuMemory) { expectCheckpointsIn(MemoryKind::cpu, {}); }
 
+TEST(Checkpoint, FillsTensorsWhileLaterOnesAreMade) {
+    expectLoadingInBatches(MemoryKind::cpu, {}, [] {});
+}
+
+TEST(Checkpoint, RefusesATargetThatWasMadeWrongly) {
+    const TemporaryFolder folder;
+    saveCheckpoint(folder.path, randomModel(2));
+    AnyTensor made;
+    const auto asHalf = [&made](const StoredTensor& /*stored*/, ElementType /*type*/, const AnyShape& shape) {
+        return (made = AnyTensor(ElementType::float16, shape, MemoryKind::cpu)).view();
+    };
+    const auto weight = [](const StoredTensor& tensor) { return tensor.name == "b.weight"; };
+    EXPECT_THAT([&] { Checkpoint(folder.path).loadWith(asHalf, {.select = weight}); },
+                ThrowsMessage<std::invalid_argument>(AllOf(HasSubstr("b.weight"), HasSubstr("not of the type"))));
+}
+
 TEST(Checkpoint, GoesThroughAUsersDevice) {
     ForeignResource foreign;
     expectCheckpointsIn(&foreign, {});

@@ -66,14 +66,15 @@ TEST(ColdFiles, GiveWhatWarmOnesDoWholeConvertedPickedOrSliced) {
     }
     saveCheckpoint(folder.path, model);
     const Checkpoint checkpoint(folder.path);
+    evict(checkpoint.files().front());
+    expectSame(checkpoint.load(MemoryKind::cpu), model);
     const auto picked = [](const StoredTensor& tensor) { return tensor.bytes % 3 == 0; };
     const auto alongAxis = [](std::size_t axis) {
         return [axis](const StoredTensor& tensor) {
             return tensor.shape.size() == 3 ? std::optional(Slice{axis, 1, 2}) : std::nullopt;
         };
     };
-    for (const LoadOptions& options : {LoadOptions{},
-                                       {.convertTo = ElementType::bfloat16},
+    for (const LoadOptions& options : {LoadOptions{.convertTo = ElementType::bfloat16},
                                        {.select = picked},
                                        {.slice = alongAxis(0)},
                                        {.slice = alongAxis(1)}}) {

@@ -64,14 +64,28 @@ def test_some_tensors_are_loaded_sliced_and_converted(torch, tmp_path):
     assert reports[-1] == 0
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_load_of_several_batches_is_whole_and_in_order(torch, tmp_path, device):
+    tensors = {
+        f"{index:03}": torch.rand(index * 4001, dtype=(torch.half, torch.float)[index % 2]) for index in range(200)
+    }
+    mila_compute.save_checkpoint(tensors, tmp_path)
+    loaded = mila_compute.load_checkpoint(tmp_path, device)
+    same(torch, loaded, tensors)
+    assert list(loaded) == list(tensors)
+    assert list(mila_compute.load_checkpoint(tmp_path, device, names=["007", "002", "007"])) == ["007", "002"]
+
+
 def test_bad_input_raises_what_python_would(torch, tmp_path):
     mila_compute.save_checkpoint({"a": torch.ones(4)}, tmp_path)
     with pytest.raises(FileNotFoundError, match="absent"):
         mila_compute.load_checkpoint(tmp_path / "absent")
-    with pytest.raises(KeyError, match="no tensor 'b'"):
+    with pytest.raises(KeyError, match='no tensor "b"'):
         mila_compute.load_checkpoint(tmp_path, names=["b"])
     with pytest.raises(ValueError, match="does not lie within"):
         mila_compute.load_checkpoint(tmp_path, slices={"a": (0, 3, 2)})
+    with pytest.raises(ValueError, match="negative"):
+        mila_compute.load_checkpoint(tmp_path, slices={"a": (-1, 0, 2)})
     with pytest.raises(ValueError, match="complex64"):
         mila_compute.save_checkpoint({"a": torch.ones(1, dtype=torch.complex64)}, tmp_path)
     file = tmp_path / "model.safetensors"

@@ -66,6 +66,20 @@ TEST_F(CudaCheckpoint, GoesThroughDeviceMemory) { expectCheckpointsIn(MemoryKind
 TEST_F(CudaCheckpoint, GoesThroughPinnedMemory) { expectCheckpointsIn(MemoryKind::pinned, RawStream()); }
 TEST_F(CudaCheckpoint, GoesThroughManagedMemory) { expectCheckpointsIn(MemoryKind::managed, {}); }
 
+TEST_F(CudaCheckpoint, FollowsWorkOnMemoryThatALaterTensorReuses) {
+    const Stream stream;
+    expectLoadingInBatches(MemoryKind::device, stream, [&stream] {
+        TensorBuffer<char, Device> earlier(6 * mebi, stream);
+        Gpu::write(earlier.data(), earlier.bytes(), 1, stream.get());
+    });
+}
+
+TEST_F(CudaCheckpoint, LeavesTheCallersDeviceCurrentForCallbacks) {
+    int count = 0;
+    ASSERT_EQ(cudaGetDeviceCount(&count), cudaSuccess);
+    expectLoadingInBatches(Device(count - 1), {}, [] { EXPECT_EQ(currentDevice(), 0); });
+}
+
 TEST_F(CudaCheckpoint, IsSavedAfterTheWorkOnItsStream) {
     const Stream stream;
     const TemporaryFolder folder;

@@ -4,12 +4,12 @@
 
 #include <Mila/Compute/Checkpoint/Safetensors.hpp>
 
+#include <set>
+
 namespace Mila::Python {
 namespace {
 
 using namespace Dnn::Compute;
-
-constexpr const char* checkpointCapsule = "mila_compute.checkpoint";
 
 template <class Visitor> void forEachItem(PyObject* items, const Visitor& visit) {
     const Object iterator = owned(PyObject_GetIter(items));
@@ -23,6 +23,8 @@ std::string textOf(PyObject* text) {
     const char* start = checked(PyUnicode_AsUTF8AndSize(text, &size));
     return {start, static_cast<std::size_t>(size)};
 }
+
+Object objectOf(std::string_view text) { return owned(PyUnicode_FromStringAndSize(text.data(), std::ssize(text))); }
 
 ViewMap viewsOf(PyObject* tensors) {
     ViewMap views;
@@ -63,50 +65,70 @@ template <class Action> Object withFileErrors(const Action& action) {
     throw Raised();
 }
 
-Object describeStored(const StoredTensor& tensor) {
-    const Object shape = owned(PyList_New(0));
-    for (const std::size_t size : tensor.shape) {
-        checked(PyList_Append(shape.get(), owned(PyLong_FromSize_t(size)).get()));
+/// Has Python make a tensor. The caller need not hold Python's lock.
+AnyView makeTarget(PyObject* make, MemoryKind kind, const StoredTensor& stored, ElementType type,
+                   const AnyShape& shape) {
+    const Locked meanwhile;
+    const Object sizes = owned(PyList_New(0));
+    for (const std::size_t size : shape) {
+        checked(PyList_Append(sizes.get(), owned(PyLong_FromSize_t(size)).get()));
     }
-    const Object name = owned(PyUnicode_FromStringAndSize(tensor.name.data(), std::ssize(tensor.name)));
-    return owned(Py_BuildValue("OsO", name.get(), std::string(Detail::infoOf(tensor.type).safetensorsName).c_str(),
-                               shape.get()));
+    const Object address = call(make, objectOf(stored.name), objectOf(Detail::infoOf(type).safetensorsName), sizes);
+    return {checked(PyLong_AsVoidPtr(address.get())), type, kind, shape};
+}
+
+/// The tensor of that name, or a `KeyError`.
+const StoredTensor* storedAs(const Checkpoint& checkpoint, PyObject* name) {
+    try {
+        return &checkpoint.at(textOf(name));
+    } catch (const std::out_of_range& error) {
+        PyErr_Format(PyExc_KeyError, "%s", error.what());
+        throw Raised();
+    }
+}
+
+void chooseTensors(LoadOptions& options, const Checkpoint& checkpoint, PyObject* names) {
+    std::set<const StoredTensor*> chosen;
+    forEachItem(names, [&](PyObject* name) { chosen.insert(storedAs(checkpoint, name)); });
+    options.select = [chosen = std::move(chosen)](const StoredTensor& tensor) { return chosen.contains(&tensor); };
+}
+
+void chooseSlices(LoadOptions& options, const Checkpoint& checkpoint, PyObject* parts) {
+    std::map<const StoredTensor*, Slice> slices;
+    forEachItem(parts, [&](PyObject* item) {
+        PyObject* name = nullptr;
+        std::array<Py_ssize_t, 3> numbers{};
+        parse(item, "U(nnn)", &name, numbers.data(), &numbers[1], &numbers[2]);
+        if (std::ranges::min(numbers) < 0) {
+            throw std::out_of_range("the slice of tensor '" + textOf(name) + "' has a negative number");
+        }
+        const auto at = [&numbers](std::size_t index) { return static_cast<std::size_t>(numbers[index]); };
+        slices[storedAs(checkpoint, name)] = {at(0), at(1), at(2)};
+    });
+    options.slice = [slices = std::move(slices)](const StoredTensor& tensor) {
+        return slices.contains(&tensor) ? std::optional(slices.at(&tensor)) : std::nullopt;
+    };
 }
 
 } // namespace
 
-Object Checkpoints::open(PyObject* arguments) {
-    const char* path = nullptr;
-    parse(arguments, "y", &path);
-    return withFileErrors([path] {
-        auto opened = unlocked([path] { return std::make_unique<Checkpoint>(path); });
-        const Object tensors = owned(PyList_New(0));
-        for (const StoredTensor& tensor : opened->tensors()) {
-            checked(PyList_Append(tensors.get(), describeStored(tensor).get()));
-        }
-        const Object capsule = capsuleOf(std::move(opened), checkpointCapsule);
-        return owned(PyTuple_Pack(2, capsule.get(), tensors.get()));
-    });
-}
-
 Object Checkpoints::load(PyObject* arguments) {
+    const char* path = nullptr;
+    const char* type = nullptr;
     std::array<PyObject*, 5> given{};
-    auto& [capsule, tensors, parts, stream, progress] = given;
-    parse(arguments, "OOOOO", &capsule, &tensors, &parts, &stream, &progress);
-    const auto* checkpoint = static_cast<Checkpoint*>(checked(PyCapsule_GetPointer(capsule, checkpointCapsule)));
-    std::map<std::string, Slice> slices;
-    forEachItem(owned(PyDict_Items(parts)).get(), [&slices](PyObject* item) {
-        PyObject* name = nullptr;
-        std::array<unsigned long long, 3> numbers{};
-        parse(item, "U(KKK)", &name, numbers.data(), &numbers[1], &numbers[2]);
-        slices[textOf(name)] = {numbers[0], numbers[1], numbers[2]};
-    });
-    const auto sliceOf = [&slices](const StoredTensor& tensor) {
-        return slices.contains(tensor.name) ? std::optional(slices[tensor.name]) : std::nullopt;
-    };
-    const LoadOptions options{.slice = sliceOf, .stream = streamOf(stream), .progress = progressOf(progress)};
-    return withFileErrors([&, targets = tensors] {
-        unlocked([&, views = viewsOf(targets)] { checkpoint->loadInto(views, options); });
+    auto& [make, names, parts, stream, progress] = given;
+    parse(arguments, "yOzOOOO", &path, &make, &type, &names, &parts, &stream, &progress);
+    return withFileErrors([&] {
+        const Checkpoint checkpoint = unlocked([path] { return Checkpoint(path); });
+        LoadOptions options{.convertTo = type != nullptr ? Detail::Safetensors::typeNamed(type) : std::nullopt,
+                            .stream = streamOf(stream),
+                            .progress = progressOf(progress)};
+        if (names != Py_None) {
+            chooseTensors(options, checkpoint, names);
+        }
+        chooseSlices(options, checkpoint, parts);
+        const MemoryKind kind = stream != Py_None ? MemoryKind::device : MemoryKind::cpu;
+        unlocked([&] { checkpoint.loadWith(std::bind_front(makeTarget, make, kind), options); });
         return none();
     });
 }

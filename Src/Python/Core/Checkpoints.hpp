@@ -6,10 +6,9 @@
 /// A *tensor* is (name, safetensors' name of its type, shape, address, whether it is on a GPU). It is contiguous.
 namespace Mila::Python::Checkpoints {
 
-/// (path as bytes): the open checkpoint, and a list of (name, type, shape).
-Object open(PyObject* arguments);
-
-/// (checkpoint, tensors, a dict of (axis, first, count) by name, stream or None, progress or None)
+/// (path as bytes, `make`, a type to convert to or None, names or None, a list of (name, (axis, first, count)), a
+/// stream or None for the CPU, progress or None). `make(name, type, shape)` returns the address of a new contiguous
+/// tensor.
 Object load(PyObject* arguments);
 
 /// (path as bytes, tensors, a list of (key, text), the most bytes of a shard, stream or None, progress or None)

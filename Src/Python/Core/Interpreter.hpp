@@ -51,10 +51,9 @@ template <class Action> PyObject* forPython(const Action& action) noexcept {
 }
 
 /// Gives the object to Python.
-template <class T, class Delete> Object capsuleOf(std::unique_ptr<T, Delete> object, const char* name = nullptr) {
-    Object capsule = owned(PyCapsule_New(object.get(), name, [](PyObject* own) {
-        Delete()(static_cast<T*>(PyCapsule_GetPointer(own, PyCapsule_GetName(own))));
-    }));
+template <class T, class Delete> Object capsuleOf(std::unique_ptr<T, Delete> object) {
+    Object capsule = owned(PyCapsule_New(
+        object.get(), nullptr, [](PyObject* own) { Delete()(static_cast<T*>(PyCapsule_GetPointer(own, nullptr))); }));
     std::ignore = object.release();
     return capsule;
 }

@@ -25,7 +25,6 @@ PyMODINIT_FUNC PyInit__core() { // NOLINT(bugprone-reserved-identifier): Python 
                                 method<Regions::progressFunction>("progress_function", METH_NOARGS),
                                 method<Regions::activeDevices>("active_devices", METH_NOARGS),
                                 method<Regions::importBlock>("import_block", METH_VARARGS),
-                                method<Checkpoints::open>("open_checkpoint", METH_VARARGS),
                                 method<Checkpoints::load>("load_checkpoint", METH_VARARGS),
                                 method<Checkpoints::save>("save_checkpoint", METH_VARARGS),
                                 method<Cupy::bind>("cupy_allocator", METH_VARARGS),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,19 +41,6 @@ def _describe(name: str, tensor: torch.Tensor) -> tuple[str, str, Sequence[int],
     return name, stored, shape, tensor.data_ptr(), tensor.is_cuda
 
 
-def _shape_of_part(name: str, stored: str, shape: list[int], part: tuple[int, int, int] | None) -> list[int]:
-    if part is not None:
-        axis, first, count = part
-        if min(part) < 0 or axis >= len(shape) or first + count > shape[axis]:
-            raise ValueError(f"the slice {part} does not lie within tensor {name!r}, {shape}")
-        shape[axis] = count
-    if stored == "F4":
-        if not shape or shape[-1] % 2:
-            raise ValueError(f"tensor {name!r} has rows of an odd number of 4-bit elements, which PyTorch cannot hold")
-        shape[-1] //= 2
-    return shape
-
-
 def load_checkpoint(
     path: str | os.PathLike[str],
     device: torch.device | str | int = "cuda",
@@ -74,29 +60,32 @@ def load_checkpoint(
 
     from mila_compute import _core
 
-    place, parts = torch.device(device), dict(slices or {})
+    place = torch.device(device)
     if place.type not in ("cuda", "cpu"):
         raise ValueError(f"a checkpoint is loaded to a CUDA device or the CPU, not to {place}")
-    if dtype is not None and _stored_type(dtype) not in _CONVERTIBLE:
+    converted = None if dtype is None else _stored_type(dtype)
+    if dtype is not None and converted not in _CONVERTIBLE:
         raise ValueError(f"nothing converts to {dtype}, only to {', '.join(_CONVERTIBLE.values())}")
-    checkpoint, listed = _core.open_checkpoint(os.fsencode(path))
-    entries = {entry[0]: entry for entry in listed}
-    wanted = list(entries if names is None else dict.fromkeys([names] if isinstance(names, str) else names))
-    for name in (*wanted, *parts):
-        if name not in entries:
-            raise KeyError(f"{os.fspath(path)} has no tensor {name!r}")
-    tensors = {}
-    for name in wanted:
-        _, stored, shape = entries[name]
-        own = dtype if dtype is not None and stored in _CONVERTIBLE else getattr(torch, _TYPES[stored])
-        tensors[name] = torch.empty(_shape_of_part(name, stored, shape, parts.get(name)), dtype=own, device=place)
-    targets = itertools.starmap(_describe, tensors.items())  # A long list of them would set off the garbage collector.
+    wanted = None if names is None else [names] if isinstance(names, str) else list(names)
+    made: dict[str, torch.Tensor] = {}
+
+    def make(name: str, stored: str, shape: list[int]) -> int:
+        if stored == "F4":  # PyTorch counts pairs.
+            if not shape or shape[-1] % 2:
+                raise ValueError(
+                    f"tensor {name!r} has rows of an odd number of 4-bit elements, which PyTorch cannot hold"
+                )
+            shape[-1] //= 2
+        made[name] = tensor = torch.empty(shape, dtype=getattr(torch, _TYPES[stored]), device=place)
+        return int(tensor.data_ptr())
+
+    load = functools.partial(_core.load_checkpoint, os.fsencode(path), make, converted, wanted, (slices or {}).items())
     if place.type == "cpu":
-        _core.load_checkpoint(checkpoint, targets, parts, None, progress)
+        load(None, progress)
     else:
         with torch.cuda.device(place):
-            _core.load_checkpoint(checkpoint, targets, parts, torch.cuda.current_stream().cuda_stream, progress)
-    return tensors
+            load(torch.cuda.current_stream().cuda_stream, progress)
+    return {name: made[name] for name in (sorted(made) if wanted is None else wanted)}
 
 
 def save_checkpoint(

@@ -17,7 +17,7 @@ namespace Mila::Dnn::Compute::Detail {
 class BlockWriter {
 public:
     static constexpr std::size_t blockBytes = System::hugePageBytes;
-    static constexpr std::size_t mostBuffers = System::isWindows ? 0 : 32; ///< Windows gets no direct writes.
+    static constexpr std::size_t mostBuffers = 32;
 
     /// The part of a file that is to be written.
     struct Extent {

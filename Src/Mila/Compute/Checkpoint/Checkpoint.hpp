@@ -43,6 +43,9 @@ using ViewMap = std::map<std::string, AnyView, std::less<>>;
 /// The texts that a safetensors file carries beside its tensors.
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
+/// Gives the place for a stored tensor: a contiguous view of that type and shape.
+using MakeTarget = std::function<AnyView(const StoredTensor&, ElementType, const AnyShape&)>;
+
 struct LoadOptions {
     /// Which tensors to load; by default, all.
     std::function<bool(const StoredTensor&)> select{};
@@ -100,6 +103,10 @@ public:
     /// The same for one tensor, which `select` does not concern.
     [[nodiscard]] AnyTensor load(std::string_view name, const AnyResource& resource,
                                  const LoadOptions& options = {}) const;
+
+    /// Loads into tensors of your own kind. It calls `make` for each, on this thread, while earlier ones are being
+    /// filled. Throws `std::invalid_argument` for a view that does not match.
+    void loadWith(const MakeTarget& make, const LoadOptions& options = {}) const;
 
     /// Loads the named tensors into contiguous views, and converts them to the views' types. `select` and `convertTo`
     /// do not concern it. Throws `std::invalid_argument` for a view that does not match.

@@ -88,17 +88,6 @@ private:
     System::File file_;
 };
 
-/// On Windows, a removed file can keep its name while it is open, and a reader would take it for the checkpoint.
-void removeAtOnce(const fs::path& path) {
-    if (System::isWindows && fs::is_regular_file(path)) {
-        const fs::path aside = DraftFile::newPathIn(path.parent_path());
-        System::File::rename(path, aside, false);
-        removeIfThere(aside);
-    } else {
-        fs::remove(path);
-    }
-}
-
 /// Where a checkpoint lies, and what is there now.
 struct SaveSite {
     explicit SaveSite(const fs::path& path)
@@ -296,7 +285,7 @@ void saveCheckpoint(const fs::path& path, const ViewMap& tensors, const SaveOpti
     drafts.back().rename(sharded ? site.index : site.single, true);
     std::ranges::for_each(drafts, &DraftFile::keep);
     System::File::flushFolder(site.folder);
-    removeAtOnce(sharded ? site.single : site.index);
+    System::File::remove(sharded ? site.single : site.index, DraftFile::newPathIn(site.folder));
     std::ranges::for_each(names, [&involved](const std::string& name) { involved.erase(name); });
     std::ranges::for_each(involved,
                           [&site](const std::string& old) { removeIfThere(site.folder / System::pathOf(old)); });

@@ -34,6 +34,9 @@ public:
     /// Gives a file another name. Unless `replace`, it fails if that is taken. Others see either name whole.
     static void rename(const std::filesystem::path& from, const std::filesystem::path& to, bool replace);
 
+    /// Frees a file's name at once, if it is there. On Windows, a file that is open elsewhere lingers as `aside`.
+    static void remove(const std::filesystem::path& path, const std::filesystem::path& aside);
+
     /// Has the names in a folder reach the disk, where the file system can.
     static void flushFolder(const std::filesystem::path& path) noexcept;
 

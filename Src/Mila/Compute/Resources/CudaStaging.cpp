@@ -24,6 +24,9 @@ struct Channel {
         std::generate_n(std::back_inserter(ended), runsInFlight, [device] { return Event(device); });
     }
 
+    /// So that nothing arrives after a failure.
+    void drain() const noexcept { ContextScope(*context)->StreamSynchronize(stream.get()); }
+
     const Context* context;
     Stream stream;
     std::vector<Event> ended;
@@ -62,12 +65,13 @@ struct Legs {
         });
     }
 
-    void queueOnLink(const std::byte* relay, std::size_t offset, std::size_t bytes, const Stream& stream) const {
+    void queueOnLink(const std::byte* relay, std::size_t offset, std::size_t bytes, const Channel& channel) const {
+        const ContextScope scope(*channel.context); // Only here, so that `progress` finds its caller's device.
         parcels.forEachPart(offset, bytes, [&](std::size_t /*span*/, Span part, std::size_t before) {
             const Address host = toAddress(relay + before);
             transfer->prepare(part.end());
             check(driver().MemcpyAsync(transfer->toHost ? host : part.address, transfer->toHost ? part.address : host,
-                                       part.size, stream.get()),
+                                       part.size, channel.stream.get()),
                   "cuMemcpyAsync");
         });
     }
@@ -89,13 +93,11 @@ public:
 
     void run() {
         const Progress& progress = legs_->transfer->progress;
-        const ContextScope scope(*channel_->context);
-        ScopeExit drain([&] { scope->StreamSynchronize(channel_->stream.get()); }); // Nothing arrives after a failure.
+        ScopeExit drain([&] { channel_->drain(); });
         feedLink();
         std::size_t reported = 0;
         runOnThreads(std::min(threadsFor(bytes_), legs_->transfer->toNewPages ? unbounded : threadsForLink), failed_,
                      [&](std::size_t thread) {
-                         const ContextScope inThread(*channel_->context);
                          // The first thread stays to the end. The others go when the link alone has work left.
                          while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
                              feedLink();
@@ -154,7 +156,7 @@ private:
     }
 
     void send(std::size_t count) {
-        legs_->queueOnLink(slot(sent_), sent_ * sliceBytes, count * sliceBytes, channel_->stream);
+        legs_->queueOnLink(slot(sent_), sent_ * sliceBytes, count * sliceBytes, *channel_);
         channel_->ended[runsSent_ % runsInFlight].record(channel_->stream);
         runEnds_[runsSent_++ % runsInFlight] = sent_ += count;
     }
@@ -183,14 +185,13 @@ private:
 /// Slice by slice through pageable memory, for when none can be pinned.
 void relayUnpinned(const Legs& legs, int device) {
     const auto channel = takeChannel(device);
-    const ContextScope scope(*channel->context);
     const std::size_t bytes = legs.parcels.bytes();
     std::vector<std::byte> relay(std::min(bytes, unpinnedRelayBytes));
-    const ScopeExit drain([&] { scope->StreamSynchronize(channel->stream.get()); });
+    const ScopeExit drain([&] { channel->drain(); });
     for (std::size_t at = 0; at < bytes; at += relay.size()) {
         const bool down = legs.transfer->toHost;
         down ? void() : legs.copyOnHost(relay.data(), at, relay.size());
-        legs.queueOnLink(relay.data(), at, relay.size(), channel->stream);
+        legs.queueOnLink(relay.data(), at, relay.size(), *channel);
         channel->stream.synchronize();
         down ? legs.copyOnHost(relay.data(), at, relay.size()) : void();
         if (legs.transfer->progress && at + relay.size() < bytes) {

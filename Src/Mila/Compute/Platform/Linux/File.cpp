@@ -22,6 +22,9 @@ int openDirect(std::intptr_t handle, int flags) {
 }
 int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle); }
 
+std::uint64_t downToPage(std::uint64_t offset) noexcept { return offset / leastPageBytes * leastPageBytes; }
+std::uint64_t upToPage(std::uint64_t offset) noexcept { return downToPage(offset + leastPageBytes - 1); }
+
 /// What a thread last read directly. Such a read needs its memory, its offset and its size to be whole sectors.
 struct Window {
     HugeBuffer bytes;
@@ -77,6 +80,10 @@ void File::rename(const std::filesystem::path& from, const std::filesystem::path
         const int error = errno;
         throw std::system_error(error, std::generic_category(), "cannot write " + textOf(to));
     }
+}
+
+void File::remove(const std::filesystem::path& path, const std::filesystem::path& /*aside*/) {
+    std::filesystem::remove(path);
 }
 
 void File::flushFolder(const std::filesystem::path& path) noexcept {
@@ -148,10 +155,9 @@ void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64
                 return std::min(place - window.start, HugeBuffer::capacity);
             };
             window.file = direct_;
-            window.start = window.end = at / leastPageBytes * leastPageBytes;
-            const std::size_t most = bytesUpTo(std::max(end, wantedEnd)) + leastPageBytes - 1;
-            window.end +=
-                readSome(window.bytes.data(), bytesUpTo(end), most / leastPageBytes * leastPageBytes, window.start);
+            window.start = window.end = downToPage(at);
+            const std::size_t most = upToPage(bytesUpTo(std::max(end, wantedEnd)));
+            window.end += readSome(window.bytes.data(), bytesUpTo(end), most, window.start);
         }
         const std::size_t count = std::min(end, window.end) - at;
         std::memcpy(out + (at - offset), window.bytes.data() + (at - window.start), count);
@@ -169,9 +175,8 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         done += count > 0 ? static_cast<std::size_t>(count) : 0;
     }
     // The disk starts on the whole pages now, and not only at `flush`.
-    const std::uint64_t first = (offset + leastPageBytes - 1) / leastPageBytes * leastPageBytes;
-    if (const std::uint64_t end = (offset + bytes) / leastPageBytes * leastPageBytes;
-        first + 16 * leastPageBytes <= end) {
+    const std::uint64_t first = upToPage(offset);
+    if (const std::uint64_t end = downToPage(offset + bytes); first + 16 * leastPageBytes <= end) {
         sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
                         SYNC_FILE_RANGE_WRITE);
     }

@@ -84,6 +84,15 @@ void File::rename(const std::filesystem::path& from, const std::filesystem::path
     }
 }
 
+void File::remove(const std::filesystem::path& path, const std::filesystem::path& aside) {
+    if (std::filesystem::is_regular_file(path)) {
+        rename(path, aside, false);
+        DeleteFileW(aside.c_str());
+    } else {
+        std::filesystem::remove(path);
+    }
+}
+
 void File::flushFolder(const std::filesystem::path& /*path*/) noexcept {} // `rename` waits for the disk.
 
 std::uint64_t File::size() const {
