@@ -26,12 +26,16 @@ template <auto Memory> struct FromC {
 
     [[nodiscard]] void* allocate(std::size_t bytes, std::size_t stream) const {
         void* block = nullptr;
-        require(mila_allocate(resource, bytes, streams[stream], &block));
+        require(mila_allocate(resource, bytes, streamOf(stream), &block));
         return block;
     }
 
     void deallocate(void* block, std::size_t bytes, std::size_t stream) const {
-        require(mila_free(resource, block, bytes, streams[stream]));
+        require(mila_free(resource, block, bytes, streamOf(stream)));
+    }
+
+    [[nodiscard]] mila_stream* streamOf(std::size_t index) const {
+        return Memory != MILA_MEMORY_CPU ? streams[index] : nullptr;
     }
 
     mila_resource* resource = nullptr;

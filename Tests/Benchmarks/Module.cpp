@@ -24,7 +24,8 @@ struct Imported {
 };
 
 void benchTensors(int threads) {
-    const Stream stream(0);
+    require(cudaSetDevice(0));
+    const Stream stream;
     const auto time = [&stream](const char* table, const std::string& row, std::size_t batch, const auto& call) {
         race(table, row, batch, [&] { stream.synchronize(); }, std::pair{"Mila module", call});
     };

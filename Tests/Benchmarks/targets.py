@@ -180,6 +180,15 @@ FLOORS = [
 AIMS = [
     *(quicker(table, 10) for table in ("warm pair, ns", "busy pair, ns", "pair on each thread, ns")),
     at_most("waste, %", 1),
+    *(
+        quicker(f"{table}{threads}, us", 1, ours)
+        for table, ours in (
+            ("copies from C", "Mila C"),
+            ("a region from C", "Mila C"),
+            *((name, "Mila module") for name in ("on the host", "on the device", "a growing cache")),
+        )
+        for threads in ("", " on 8 threads", " on 16 threads")
+    ),
     at_most("busy held over live", 1.01),
     at_most("job reserved over allocated", 1.01),
     at_most("PyTorch reserved over allocated", 1.01),

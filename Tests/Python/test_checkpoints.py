@@ -94,6 +94,22 @@ def test_bad_input_raises_what_python_would(torch, tmp_path):
         mila_compute.load_checkpoint(tmp_path)
 
 
+def test_python_can_exit_while_a_daemon_thread_loads(torch, tmp_path):
+    script = """if True:
+        import sys, threading, time, torch, mila_compute
+        mila_compute.save_checkpoint({str(index): torch.ones(4 << 20) for index in range(12)}, sys.argv[1])
+        def progress(done, total):
+            if done < total:
+                begun.set()
+                while True:
+                    time.sleep(0)
+        begun = threading.Event()
+        threading.Thread(target=lambda: mila_compute.load_checkpoint(sys.argv[1], "cpu", progress=progress), daemon=True).start()
+        begun.wait()
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
+
+
 def test_it_needs_not_our_allocator_and_follows_queued_work(torch, tmp_path):
     script = """if True:
         import sys, torch, mila_compute

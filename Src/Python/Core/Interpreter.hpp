@@ -29,8 +29,19 @@ template <class Number> Number checked(Number converted) {
 
 inline Object owned(PyObject* result) { return result != nullptr ? Object(result) : throw Raised(); }
 
+/// For an action that takes Python's lock. If Python is exiting, it then ends this thread, which must not unwind.
+template <class Action> auto unlessExiting(const Action& action) {
+    try {
+        return action();
+    } catch (const abi::__forced_unwind&) {
+        for (;;) {
+            pause();
+        }
+    }
+}
+
 template <class... Objects> Object call(PyObject* function, const Objects&... arguments) {
-    return owned(PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr));
+    return owned(unlessExiting([&] { return PyObject_CallFunctionObjArgs(function, arguments.get()..., nullptr); }));
 }
 
 template <class... Places> void parse(PyObject* arguments, const char* format, Places*... places) {
@@ -69,13 +80,7 @@ public:
     Unlocked& operator=(const Unlocked&) = delete;
 
     ~Unlocked() {
-        try {
-            PyEval_RestoreThread(state_);
-        } catch (const abi::__forced_unwind&) { // Python is exiting and ends this thread, which must not unwind.
-            for (;;) {
-                pause();
-            }
-        }
+        unlessExiting([this] { PyEval_RestoreThread(state_); });
     }
 
 private:
@@ -91,7 +96,7 @@ public:
     ~Locked() { PyGILState_Release(state_); }
 
 private:
-    PyGILState_STATE state_ = PyGILState_Ensure();
+    PyGILState_STATE state_ = unlessExiting(PyGILState_Ensure);
 };
 
 template <class Action> auto unlocked(const Action& action) {

@@ -69,7 +69,7 @@ struct SaveOptions {
 
 /// An open checkpoint. It keeps its files open, so a later save does not disturb it. Copies share them. Thread-safe.
 ///
-/// Loading has ended on return. It checks all that it was asked for before it writes anything.
+/// Loading has ended on return. It checks all that it was given before it writes anything.
 class Checkpoint {
 public:
     /// The largest header of a file, and the largest index.

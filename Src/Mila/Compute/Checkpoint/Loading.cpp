@@ -73,9 +73,10 @@ public:
     void run() const { transfer(jobs_, options_->progress); }
 
     /// Allocating takes about a third of the time that the link does. So this thread makes targets while the others
-    /// fill those that were made before. Each batch is all that is made by the time the last one has ended.
+    /// fill those that were made before. A batch is all that has been made when the one before it ends.
     void run(const MakeTarget& make) {
-        constexpr std::size_t leastBatchBytes = 64 * mebibyte; // The link is idle between batches.
+        constexpr std::size_t leastBatchBytes =
+            64 * mebibyte; // The link and the disk idle between batches, so these also grow.
         constexpr std::size_t bytesAtOneGo = 16 * mebibyte; // This thread must notice the end of a batch.
         auto unmade = jobs_.begin();
         std::size_t made = 0;
@@ -86,7 +87,7 @@ public:
         };
         std::size_t loaded = 0;
         for (auto first = jobs_.begin(); first != jobs_.end();) {
-            makeUpTo(loaded + leastBatchBytes);
+            makeUpTo(loaded + std::max(leastBatchBytes, loaded / 2));
             const Progress report = asPartOf(options_->progress, std::exchange(loaded, made), total_);
             transfer({std::exchange(first, unmade), unmade}, [&](std::size_t done, std::size_t all) {
                 makeUpTo(made + bytesAtOneGo);
