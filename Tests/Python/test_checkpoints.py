@@ -104,7 +104,8 @@ def test_python_can_exit_while_a_daemon_thread_loads(torch, tmp_path):
                 while True:
                     time.sleep(0)
         begun = threading.Event()
-        threading.Thread(target=lambda: mila_compute.load_checkpoint(sys.argv[1], "cpu", progress=progress), daemon=True).start()
+        load = lambda: mila_compute.load_checkpoint(sys.argv[1], "cpu", progress=progress)
+        threading.Thread(target=load, daemon=True).start()
         begun.wait()
     """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
