@@ -24,7 +24,9 @@ std::string textOf(PyObject* text) {
     return {start, static_cast<std::size_t>(size)};
 }
 
-Object objectOf(std::string_view text) { return owned(PyUnicode_FromStringAndSize(text.data(), std::ssize(text))); }
+Object objectOf(std::string_view text) {
+    return owned(PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
 
 ViewMap viewsOf(PyObject* tensors) {
     ViewMap views;
