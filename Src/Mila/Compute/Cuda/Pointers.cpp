@@ -2,7 +2,7 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/Pointers.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
-
+#include <Mila/Compute/Platform/BriefLock.hpp>
 #include <Mila/Compute/Platform/Libraries.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -36,6 +36,10 @@ std::optional<CudaMemory> CudaMemory::within(std::span<const std::byte> memory) 
     const Address begin = toAddress(memory.data());
     const Address end = begin + memory.size();
 
+    // The driver answers one thread at a time, and the others sleep at its lock for far longer than an answer takes.
+    // A forked child never comes here, so this lock needs no care at a fork.
+    static constinit SpinLock turn;
+    const std::scoped_lock lock(turn);
     const std::size_t page = System::pageBytes();
     Address askedPage = 0;
     for (const Address address : {begin, roundUp(begin, page), end - page, end - 1}) {

@@ -58,7 +58,7 @@ void fillRunsByDoubling(std::byte* to, std::span<const std::byte> element, const
 /// sharing.
 std::size_t threadsToShare(const CopyPlan& plan) {
     using Clock = std::chrono::steady_clock;
-    constexpr std::size_t leastShare = 256 << 10;
+    constexpr std::size_t leastShare = 128 << 10;
     constexpr std::size_t shortestRun = 16; // A shorter one takes as long.
     const std::size_t effort = plan.bytes() / plan.runBytes * std::max(plan.runBytes, shortestRun);
     if (effort < 2 * leastShare) {
