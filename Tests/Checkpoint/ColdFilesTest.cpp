@@ -4,6 +4,7 @@
 #include <Mila/Compute/Platform/File.hpp>
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -24,6 +25,19 @@ std::optional<File> evict(const std::filesystem::path& path) {
         }
     }
     return std::nullopt;
+}
+
+/// Exact, where `directIfCold` takes samples, which a quick disk can make look warm.
+std::size_t cachedBytes(const std::filesystem::path& path) {
+    const std::size_t page = Detail::System::pageBytes();
+    std::vector<unsigned char> cached(std::filesystem::file_size(path) / page);
+    const int file = open(path.c_str(), O_RDONLY);
+    void* mapping = mmap(nullptr, cached.size() * page, PROT_READ, MAP_SHARED, file, 0);
+    EXPECT_EQ(mincore(mapping, cached.size() * page, cached.data()), 0);
+    munmap(mapping, cached.size() * page);
+    close(file);
+    return page *
+           static_cast<std::size_t>(std::ranges::count_if(cached, [](unsigned flags) { return flags % 2 != 0; }));
 }
 
 TEST(ColdFiles, ReadsAnywhereInTwoFilesGiveTheirOwnBytesWhateverIsReadAhead) {
@@ -94,12 +108,14 @@ TEST(ColdFiles, ASaveLeavesMostOfALargeFileOutOfTheCache) {
     std::memset(zeros.data(), 0, zeros.bytes());
     saveCheckpoint(folder.path, {{"zeros", zeros}});
     const std::filesystem::path path = folder.path / "model.safetensors";
-    const File file = File::toRead(path);
-    const bool cold = file.directIfCold() || file.directIfCold() || file.directIfCold(); // It takes samples.
+    const std::size_t cached = cachedBytes(path);
     if (!evict(path)) {
         GTEST_SKIP() << noDirectReads;
     }
-    EXPECT_TRUE(cold);
+    EXPECT_LT(cached, zeros.bytes() / 4);
+    std::string all(zeros.bytes(), 0);
+    File::toRead(path).read(all.data(), all.size(), 0);
+    EXPECT_GT(cachedBytes(path), cached);
 }
 
 } // namespace InColdFilesTest
