@@ -27,7 +27,7 @@ std::optional<File> evict(const std::filesystem::path& path) {
     return std::nullopt;
 }
 
-/// Exact, where `directIfCold` takes samples, which a quick disk can make look warm.
+/// Exact, where `directIfCold` takes samples.
 std::size_t cachedBytes(const std::filesystem::path& path) {
     const std::size_t page = Detail::System::pageBytes();
     std::vector<unsigned char> cached(std::filesystem::file_size(path) / page);

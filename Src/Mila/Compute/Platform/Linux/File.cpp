@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -24,6 +25,20 @@ int descriptorOf(std::intptr_t handle) noexcept { return static_cast<int>(handle
 
 std::uint64_t downToPage(std::uint64_t offset) noexcept { return offset / leastPageBytes * leastPageBytes; }
 std::uint64_t upToPage(std::uint64_t offset) noexcept { return downToPage(offset + leastPageBytes - 1); }
+
+/// Whether a byte is absent from the system's cache. `mincore` calls all pages present unless the caller may write the
+/// file. A read that must not wait works for anyone, but it starts the disk, and a quick one then makes it succeed.
+bool isCold(int file, off_t place) noexcept {
+    unsigned char present = 1;
+    if (void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, file, place - place % static_cast<off_t>(pageBytes()));
+        page != MAP_FAILED) {
+        mincore(page, 1, &present);
+        munmap(page, 1);
+    }
+    char byte = 0;
+    const iovec one{&byte, 1};
+    return present % 2 == 0 || (preadv2(file, &one, 1, place, RWF_NOWAIT) < 0 && errno == EAGAIN);
+}
 
 /// What a thread last read directly. Such a read needs its memory, its offset and its size to be whole sectors.
 struct Window {
@@ -105,16 +120,14 @@ std::uint64_t File::size() const {
     return static_cast<std::uint64_t>(status.st_size);
 }
 
-// A sample brings its page into the cache, so each call takes others.
+// A sample may bring its page into the cache, so each call takes others.
 std::optional<File> File::directIfCold() const {
     constexpr int samples = 8;
     std::minstd_rand random(static_cast<std::uint_fast32_t>(ticks()));
     std::uniform_int_distribution<off_t> place(0, static_cast<off_t>(size()));
     int cold = 0;
     for (int sample = 0; sample < samples; ++sample) {
-        char byte = 0;
-        const iovec one{&byte, 1};
-        cold += preadv2(descriptorOf(handle_), &one, 1, place(random), RWF_NOWAIT) < 0 && errno == EAGAIN ? 1 : 0;
+        cold += isCold(descriptorOf(handle_), place(random)) ? 1 : 0;
     }
     const int direct = cold > samples / 2 ? openDirect(handle_, O_RDONLY) : -1;
     if (direct < 0) {
