@@ -1,4 +1,5 @@
 // Device memory that two processes share.
+#include <Mila/Compute/Sharing/Signals.hpp>
 #include <Mila/Compute/Sharing/Token.hpp>
 #include <Support/Cuda.hpp>
 #include <Support/OtherProcess.hpp>
@@ -203,6 +204,59 @@ TEST_F(SharingFaults, AWaitIsNotForTheSignalsOfOtherExports) {
     const Export second(region, Access::readOnly, Stream());
     const Import opened(second.token(), Access::readOnly);
     EXPECT_TRUE(gate.open());
+}
+
+/// Kills the other process while a kernel of this one waits for the host, and then launches another kernel.
+void expectItsEndHoldsUpNoLaunch(OtherProcess& other) {
+    const Stream stream;
+    Bytes block(bytes, Part("bystander"), stream);
+    Gpu::Gate gate(stream.get());
+    other.kill();
+    std::this_thread::sleep_for(std::chrono::milliseconds(300)); // For the thread that notices.
+    Gpu::write(block.data(), bytes, 1, stream.get());
+    EXPECT_TRUE(gate.open());
+}
+
+TEST_F(SharingFaults, TheEndOfAnExporterHoldsUpNoLaunch) {
+    const Stream stream;
+    OtherProcess other(partner);
+    other("stall");
+    {
+        const Import shared(other("export 1"), Access::readOnly, stream);
+        other("go");
+    }
+    expectItsEndHoldsUpNoLaunch(other);
+}
+
+TEST_F(SharingFaults, TheEndOfAnImporterHoldsUpNoLaunch) {
+    const Stream stream;
+    const Part region("awaited");
+    const Export shared(region, Access::readOnly);
+    OtherProcess other(partner);
+    EXPECT_EQ(other("read " + shared.token()), "");
+    other("stall");
+    other("signal");
+    shared.wait(stream);
+    other("go");
+    other("close");
+    stream.synchronize();
+    expectItsEndHoldsUpNoLaunch(other);
+}
+
+TEST_F(SharingFaults, TheSignalsOfProcessesThatHaveEndedDoNotPileUp) {
+    auto& departed = Detail::processWide<Detail::DepartedSignals>();
+    std::vector<std::weak_ptr<Detail::System::CommonMemory>> all;
+    const auto held = [&all] { return std::ranges::count_if(all, [](const auto& one) { return !one.expired(); }); };
+    for (std::size_t index = 0; index < 2 * Detail::DepartedSignals::most + 2; ++index) {
+        auto memory = std::make_shared<Detail::System::CommonMemory>(Detail::signalBytes);
+        ASSERT_EQ(cudaHostRegister(memory->start(), Detail::signalBytes, cudaHostRegisterDefault), cudaSuccess);
+        all.push_back(memory);
+        departed.add(std::move(memory), Detail::Context::primary(0));
+        EXPECT_LT(held(), Detail::DepartedSignals::most);
+    }
+    const Export shared(Part("closing"), Access::readOnly);
+    std::ignore = Import(shared.token(), Access::readOnly);
+    EXPECT_EQ(held(), 0);
 }
 
 TEST_F(SharingFaults, AReadOnlyImportCannotWrite) {

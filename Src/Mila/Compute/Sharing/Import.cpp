@@ -99,7 +99,7 @@ public:
         if (forked() || !id_) {
             return;
         }
-        awaitAllWork();
+        processWide<DepartedSignals>().awaitAllWorkAndUnpin();
         mapped_.reset();
         try {
             exporter->ask({{"close", *id_}});

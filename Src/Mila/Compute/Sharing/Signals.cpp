@@ -1,6 +1,5 @@
 #include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
 #include <Mila/Compute/Cuda/Stream.hpp>
-#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/ScopeExit.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Sharing/Signals.hpp>
@@ -92,10 +91,41 @@ void OwnSignals::forgetDeadContexts() {
     }
 }
 
+void DepartedSignals::add(std::shared_ptr<System::CommonMemory> memory, const Context& registeredIn) noexcept {
+    All full;
+    {
+        const Mutex::Guard guard(mutex_);
+        all_[count_] = {std::move(memory), &registeredIn};
+        if (count_ = (count_ + 1) % most; count_ != 0) {
+            return;
+        }
+        full.swap(all_);
+    }
+    unpinAfterAllWork(full);
+}
+
+void DepartedSignals::awaitAllWorkAndUnpin() noexcept {
+    All some;
+    {
+        const Mutex::Guard guard(mutex_);
+        some.swap(all_);
+        count_ = 0;
+    }
+    unpinAfterAllWork(some);
+}
+
+void DepartedSignals::unpinAfterAllWork(const All& all) noexcept {
+    awaitAllWork(); // A stream may have yet to come to its wait.
+    for (const Pinned& pinned : all) {
+        if (pinned.memory) {
+            pinned.context->dispose([memory = pinned.memory] { return driver().MemHostUnregister(memory->start()); });
+        }
+    }
+}
+
 PeerSignals::~PeerSignals() {
-    if (registeredIn_ != nullptr) {
-        awaitAllWork(); // A stream may have yet to come to its wait.
-        registeredIn_->dispose([memory = memory_] { return driver().MemHostUnregister(memory->start()); });
+    if (registeredIn_ != nullptr && !forked()) {
+        departed_->add(std::move(memory_), *registeredIn_);
     }
 }
 

@@ -3,8 +3,10 @@
 #include <Mila/Compute/Cuda/Context.hpp>
 #include <Mila/Compute/Cuda/StreamRef.hpp>
 #include <Mila/Compute/Platform/Mutex.hpp>
+#include <Mila/Compute/Platform/ProcessObjects.hpp>
 #include <Mila/Compute/Platform/Socket.hpp>
 
+#include <array>
 #include <map>
 
 /// Stream order between processes. Each counts the signals that it has queued, and those that have passed, in memory
@@ -48,6 +50,34 @@ private:
     std::map<std::uint64_t, Pending> pending_ MILA_GUARDED_BY(mutex_); ///< By line, and then by age.
 };
 
+/// The pinned signals of processes that have ended.
+///
+/// Unpinning waits for all work, and holds up every launch meanwhile. A process may end at any moment, so its signals
+/// stay here until this one has to wait anyway, or there are too many.
+class DepartedSignals {
+public:
+    static constexpr const char* processName = "DepartedSignals";
+    static constexpr std::size_t most = 32;
+
+    void add(std::shared_ptr<System::CommonMemory> memory, const Context& registeredIn) noexcept;
+
+    /// Waits for all work, even if there is nothing to unpin.
+    void awaitAllWorkAndUnpin() noexcept;
+
+private:
+    struct Pinned {
+        std::shared_ptr<System::CommonMemory> memory;
+        const Context* context = nullptr;
+    };
+    using All = std::array<Pinned, most>;
+
+    static void unpinAfterAllWork(const All& all) noexcept;
+
+    Mutex mutex_;
+    All all_ MILA_GUARDED_BY(mutex_);
+    std::size_t count_ MILA_GUARDED_BY(mutex_) = 0;
+};
+
 /// Another process's.
 class PeerSignals {
 public:
@@ -67,6 +97,7 @@ private:
     CUdeviceptr memoryOnDevice(const Context& context);
 
     std::shared_ptr<System::CommonMemory> memory_;
+    DepartedSignals* departed_ = &processWide<DepartedSignals>(); ///< Made early, since the destructor cannot fail.
     std::atomic<bool> gone_{false};
     std::atomic<bool> awaited_{false};
     Mutex mutex_;
