@@ -22,7 +22,7 @@ target_link_libraries(CudaTests PRIVATE MilaComputeCObjects)
 
 # For a ThreadSanitizer build, which needs only this.
 add_executable(stress-simulated EXCLUDE_FROM_ALL Faults/CudaStress.cpp Platform/ParallelTest.cpp Pool/RecordingTest.cpp Pool/ThreadsTest.cpp
-               Resources/RegionTest.cpp)
+               Resources/RegionTest.cpp Tensor/CudaEngineTest.cpp)
 target_link_libraries(stress-simulated PRIVATE SimulatedCuda TestSystem)
 mila_compute_compile_quickly(stress-simulated)
 set_target_properties(stress-simulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # Other targets have its files linted.

@@ -3,10 +3,31 @@
 #include <algorithm>
 #include <cassert>
 #include <cstring>
+#include <system_error>
 
 namespace Mila::Dnn::Compute::Detail {
+namespace {
 
-BlockWriter::BlockWriter(std::vector<Extent> extents) : extents_(std::move(extents)) { spare_.reserve(mostBuffers); }
+// The file is opened for each block, or a save in many shards would need twice as many descriptors.
+void writeWhole(const System::File& file, const std::byte* block, std::uint64_t offset) {
+    try {
+        if (const auto direct = file.directToWrite()) {
+            return direct->write(block, BlockWriter::blockBytes, offset);
+        }
+    } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch)
+        // Some file systems refuse only the write. Any other fault comes again below.
+    }
+    file.write(block, BlockWriter::blockBytes, offset);
+}
+
+} // namespace
+
+BlockWriter::BlockWriter(std::vector<Extent> extents) : extents_(std::move(extents)) {
+    spare_.reserve(mostBuffers);
+    for (const auto& [file, start, end] : extents_) {
+        gathers_.push_back(end - start >= blockBytes && file->directToWrite());
+    }
+}
 
 void BlockWriter::write(std::size_t extent, std::uint64_t offset, std::span<const std::byte> bytes) {
     const auto [file, start, end] = extents_[extent];
@@ -31,7 +52,7 @@ void BlockWriter::writeInBlock(Place place, std::size_t lead, std::span<const st
         file.write(bytes.data(), bytes.size(), place.second + lead);
     }
     if (completes(place, bytes.size()) && buffer != nullptr) {
-        file.writeDirect(buffer, blockBytes, place.second);
+        writeWhole(file, buffer, place.second);
         const std::scoped_lock lock(mutex_);
         spare_.push_back(buffer);
     }
@@ -42,13 +63,14 @@ std::byte* BlockWriter::bufferFor(Place place) {
     if (const auto known = begun_.find(place); known != begun_.end()) {
         return known->second.buffer;
     }
+    const bool gathers = gathers_[place.first];
     try {
-        if (spare_.empty() && buffers_.size() != mostBuffers) {
+        if (gathers && spare_.empty() && buffers_.size() != mostBuffers) {
             spare_.push_back(buffers_.emplace_back().data());
         }
     } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): the block can do without one.
     }
-    std::byte* const buffer = spare_.empty() ? nullptr : spare_.back();
+    std::byte* const buffer = gathers && !spare_.empty() ? spare_.back() : nullptr;
     begun_.emplace(place, Block{buffer});
     if (buffer != nullptr) {
         spare_.pop_back();

@@ -37,7 +37,7 @@ private:
     using Place = std::pair<std::size_t, std::uint64_t>; ///< An extent, and where a block starts.
 
     struct Block {
-        std::byte* buffer; ///< Null if there was none to spare: the block then goes through the cache.
+        std::byte* buffer; ///< Null for a block that goes through the cache.
         std::size_t missing = blockBytes;
     };
 
@@ -46,6 +46,7 @@ private:
     bool completes(Place place, std::size_t bytes);
 
     std::vector<Extent> extents_;
+    std::vector<bool> gathers_; ///< For each extent, whether it can be written directly.
     std::mutex mutex_; ///< Guards the rest.
     std::map<Place, Block> begun_;
     std::vector<System::HugeBuffer> buffers_;

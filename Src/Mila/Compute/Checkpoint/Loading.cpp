@@ -69,14 +69,13 @@ public:
         }
     }
 
-    /// For jobs that have their targets.
-    void run() const { transfer(jobs_, options_->progress); }
+    void intoTheirTargets() const { transfer(jobs_, options_->progress); }
 
     /// Allocating takes about a third of the time that the link does. So this thread makes targets while the others
     /// fill those that were made before. A batch is all that has been made when the one before it ends.
-    void run(const MakeTarget& make) {
-        constexpr std::size_t leastBatchBytes =
-            64 * mebibyte; // The link and the disk idle between batches, so these also grow.
+    void intoNewTargets(const MakeTarget& make) {
+        // The link and the disk idle between batches, so each is at least half of all before it.
+        constexpr std::size_t leastBatchBytes = 64 * mebibyte;
         constexpr std::size_t bytesAtOneGo = 16 * mebibyte; // This thread must notice the end of a batch.
         auto unmade = jobs_.begin();
         std::size_t made = 0;
@@ -141,7 +140,7 @@ std::vector<LoadJob> jobsFor(std::span<const StoredTensor> tensors, const declty
 } // namespace
 
 void Checkpoint::loadWith(const MakeTarget& make, const LoadOptions& options) const {
-    Loader(*files_, jobsFor(tensors(), options.select, options), options).run(make);
+    Loader(*files_, jobsFor(tensors(), options.select, options), options).intoNewTargets(make);
 }
 
 TensorMap Checkpoint::load(const AnyResource& resource, const LoadOptions& options) const {
@@ -157,7 +156,7 @@ TensorMap Checkpoint::load(const AnyResource& resource, const LoadOptions& optio
 AnyTensor Checkpoint::load(std::string_view name, const AnyResource& resource, const LoadOptions& options) const {
     AnyTensor made;
     Loader(*files_, jobsFor({&at(name), 1}, {}, options), options)
-        .run([&](const StoredTensor& /*stored*/, ElementType type, const AnyShape& shape) {
+        .intoNewTargets([&](const StoredTensor& /*stored*/, ElementType type, const AnyShape& shape) {
             return (made = AnyTensor(type, shape, resource, options.stream)).view();
         });
     return made;
@@ -168,7 +167,7 @@ void Checkpoint::loadInto(const ViewMap& targets, const LoadOptions& options) co
     for (const auto& [name, target] : targets) {
         jobs.emplace_back(StoredRows(at(name), options), target.type()).setTarget(target);
     }
-    Loader(*files_, std::move(jobs), options).run();
+    Loader(*files_, std::move(jobs), options).intoTheirTargets();
 }
 
 } // namespace Mila::Dnn::Compute
