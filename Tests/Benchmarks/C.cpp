@@ -1,4 +1,4 @@
-// usage: bench-c [TRACE...]. The device pool through the C interface; with no trace, copies and regions.
+// usage: bench-c [TRACE...]. The device pool through the C interface; with no trace, copies, regions and sleep.
 #include <Benchmarks/FromC.hpp>
 #include <Benchmarks/Race.hpp>
 #include <Benchmarks/Workloads.hpp>
@@ -30,11 +30,8 @@ void benchCopies(const Device& device, std::size_t bytes) {
     std::ranges::for_each(blocks, [&](void* block) { device.deallocate(block, bytes, 0); });
 }
 
-void benchRegion(const Device& device, std::size_t bytes) {
-    const mila_stream* stream = device.streams[0];
-    mila_resource* region = nullptr;
+void benchPairs(const mila_resource* region, const mila_stream* stream, std::size_t bytes) {
     void* block = nullptr;
-    require(mila_region_open(device.resource, fmt::format("{}", fmt::ptr(stream)).c_str(), &region));
     race("a region from C", fmt::format("a pair of {} KiB", bytes / kibi), 200, nothing,
          pair{"Mila C",
               [&] {
@@ -44,15 +41,50 @@ void benchRegion(const Device& device, std::size_t bytes) {
          pair{"cudaMallocAsync", [&, handle = mila_stream_handle(stream)] {
                   require(cudaMallocAsync(&block, bytes, handle)), require(cudaFreeAsync(block, handle));
               }});
-    mila_resource_close(region);
+}
+
+/// The peer moves its block through pinned memory, and does not even keep its address.
+void benchSleep(const mila_resource* region, const mila_stream* stream, std::size_t bytes) {
+    void* ours = nullptr;
+    void* theirs = nullptr;
+    require(mila_allocate(region, bytes, stream, &ours));
+    require(cudaMalloc(&theirs, bytes));
+    const std::vector<char> before(bytes, 'm');
+    require(mila_copy(ours, region, before.data(), nullptr, bytes, stream));
+    const auto byHand = [&] {
+        void* saved = nullptr;
+        require(cudaHostAlloc(&saved, bytes, cudaHostAllocDefault));
+        require(cudaMemcpy(saved, theirs, bytes, cudaMemcpyDeviceToHost));
+        require(cudaFree(theirs));
+        require(cudaMalloc(&theirs, bytes));
+        require(cudaMemcpy(theirs, saved, bytes, cudaMemcpyHostToDevice));
+        require(cudaFreeHost(saved));
+    };
+    race("sleep and wake from C", fmt::format("{} KiB", bytes / kibi), 1, nothing,
+         pair{"Mila C",
+              [&] {
+                  require(mila_sleep(region, 0, nullptr, nullptr)), require(mila_wake(region, 0, nullptr, nullptr));
+              }},
+         pair{"CUDA", byHand});
+    std::vector<char> after(bytes);
+    require(mila_copy(after.data(), nullptr, ours, region, bytes, stream));
+    require(mila_stream_synchronize(stream));
+    require(after != before);
+    require(cudaFree(theirs));
+    require(mila_free(region, ours, bytes, stream));
 }
 
 void benchCalls(int /*threads*/) {
     require(cudaSetDevice(0));
     const Device device(1);
+    const mila_stream* stream = device.streams[0];
     for (const std::size_t bytes : {3 * kibi, 48 * mebi}) {
         benchCopies(device, bytes);
-        benchRegion(device, bytes);
+        mila_resource* region = nullptr;
+        require(mila_region_open(device.resource, fmt::format("{}", fmt::ptr(stream)).c_str(), &region));
+        benchPairs(region, stream, bytes);
+        benchSleep(region, stream, bytes);
+        mila_resource_close(region);
     }
 }
 

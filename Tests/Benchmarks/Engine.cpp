@@ -1,11 +1,10 @@
-// usage: bench-engine caches | conversions | load ROW PATH THREADS | save ROW PATH OUTPUT
-#include <Benchmarks/Link.hpp>
+// usage: bench-engine caches | conversions
+#include <Benchmarks/Measure.hpp>
 #include <Mila/Compute/Compute.hpp>
 #include <Support/Gpu.hpp>
 
 #include <list>
 #include <random>
-#include <thread>
 
 using namespace Mila::Dnn::Compute;
 
@@ -70,48 +69,14 @@ void benchConversions(MemoryKind kind) {
     }
 }
 
-/// The first load of a process, with its allocations. Each thread opens the checkpoint, and loads its share of the
-/// tensors. pytorch_checkpoints.py checks the bytes of the same calls.
-void benchLoading(const std::string& row, const std::string& path, std::size_t threads) {
-    const std::vector<Stream> streams(threads);
-    std::vector<TensorMap> shares(threads);
-    const auto load = [&](std::size_t thread) {
-        const Checkpoint checkpoint(path);
-        const auto own = [&](const StoredTensor& tensor) {
-            return static_cast<std::size_t>(&tensor - checkpoint.tensors().data()) % threads == thread;
-        };
-        shares[thread] = checkpoint.load(Device(0), {.select = own, .stream = streams[thread]});
-    };
-    const double seconds = secondsOf([&] {
-        std::vector<std::jthread> others;
-        for (std::size_t thread = 1; thread < threads; ++thread) {
-            others.emplace_back(load, thread);
-        }
-        load(0);
-    });
-    report("loading a checkpoint, GB/s", row, "Mila", static_cast<double>(Checkpoint(path).bytes()) / 1e9 / seconds);
-    report("loading a checkpoint, GB/s", row, "the link", linkRates().toDevice);
-}
-
-void benchSaving(const std::string& row, const Checkpoint& checkpoint, const std::string& output) {
-    const Stream stream;
-    const TensorMap weights = checkpoint.load(Device(), {.stream = stream});
-    const double seconds =
-        secondsOf([&] { saveCheckpoint(output, weights, {.shardBytes = 4 * gibi, .stream = stream}); });
-    report("saving a checkpoint, GB/s", row, "Mila", static_cast<double>(checkpoint.bytes()) / 1e9 / seconds);
-}
-
 } // namespace
 
 int main(int argc, char** argv) {
-    const std::vector<std::string> arguments(argv + 1, argv + argc);
-    if (arguments.at(0) == "caches") {
+    const std::string_view part = argc == 2 ? argv[1] : "";
+    if (part == "caches") {
         std::ranges::for_each(std::array{1U, 2000U}, benchCaches);
-    } else if (arguments[0] == "conversions") {
-        std::ranges::for_each(std::array{MemoryKind::cpu, MemoryKind::device}, benchConversions);
-    } else if (arguments[0] == "load") {
-        benchLoading(arguments.at(1), arguments.at(2), std::stoul(arguments.at(3)));
     } else {
-        benchSaving(arguments.at(1), Checkpoint(arguments.at(2)), arguments.at(3));
+        require(part != "conversions");
+        std::ranges::for_each(std::array{MemoryKind::cpu, MemoryKind::device}, benchConversions);
     }
 }

@@ -1,6 +1,7 @@
 """Times one way of loading or saving a checkpoint from Python, or PyTorch's converting copies."""
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -11,14 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from checkpoint_runs import LOADING, SAVING
 from disk import evict
 from processes import await_turn
 from pytorch_jobs import DEVICE, GIB, Job, seconds_of
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import mila_compute
 
 Tensors = dict[str, torch.Tensor]
-LOADING, SAVING = "loading a checkpoint, GB/s", "saving a checkpoint, GB/s"
+SHARD_BYTES = 4 * GIB
 TYPES = {"fp8E4M3": "float8_e4m3fn", "fp8E5M2": "float8_e5m2"}
 CONVERSIONS = (
     "float32 to float16",
@@ -45,8 +49,6 @@ def shards(folder: Path) -> list[str]:
 
 
 def with_safetensors(backend: str) -> Callable[[Path], Tensors]:
-    from safetensors.torch import load_file
-
     options = {"backend": backend} if backend else {}
     return lambda folder: {
         name: t for shard in shards(folder) for name, t in load_file(shard, DEVICE, **options).items()
@@ -69,10 +71,12 @@ def with_fastsafetensors(cold: bool) -> Callable[[Path], Tensors]:
 
 
 def with_instanttensor(backend: str | None) -> Callable[[Path], Tensors]:
-    from instanttensor import Backend, safe_open
+    import instanttensor
+
+    chosen = backend and instanttensor.Backend[backend]
 
     def load(folder: Path) -> Tensors:
-        with safe_open(shards(folder), framework="pt", device=0, backend=backend and Backend[backend]) as opened:
+        with instanttensor.safe_open(shards(folder), framework="pt", device=0, backend=chosen) as opened:
             return dict(opened.tensors())
 
     return load
@@ -97,7 +101,6 @@ LOADERS: dict[str, Callable[[bool], Callable[[Path], Tensors]]] = {
 
 def on_threads(way: str, threads: int, count: int) -> Callable[[Path], Tensors]:
     """Each thread opens the checkpoint, and loads its share of the tensors."""
-    from safetensors import safe_open
 
     def load_share(folder: Path, thread: int) -> Tensors:
         names = {f"layers.{index}.weight" for index in range(thread, count, threads)}
@@ -129,26 +132,29 @@ def time_loading(job: Job, folder: Path, model: tuple[int, int], threads: int) -
     job.report(LOADING, sum(tensor.nbytes for tensor in loaded.values()) / 1e9 / seconds)
 
 
-def time_saving(job: Job, folder: Path, model: tuple[int, int]) -> None:
-    """safetensors does not wait for the disk, so it is timed both without that and with it."""
-    from safetensors.torch import save_file
+def save_with_safetensors(tensors: Tensors, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    count = max(round(sum(tensor.nbytes for tensor in tensors.values()) / SHARD_BYTES), 1)
+    for shard in range(count):
+        save_file(dict(itertools.islice(tensors.items(), shard, None, count)), folder / f"{shard}.safetensors")
 
-    torch.ones(1, device=DEVICE).item()
-    await_turn()
-    tensors = dict(weights(*model))
-    gigabytes = sum(tensor.nbytes for tensor in tensors.values()) / 1e9
-    if job.allocator != "safetensors":
-        seconds = seconds_of(lambda: mila_compute.save_checkpoint(tensors, folder, shard_bytes=4 * GIB))
-        return job.report(SAVING, gigabytes / seconds)
 
-    def save() -> None:
-        folder.mkdir()
-        for shard in range(count := max(model[0] // 4, 1)):
-            save_file(dict(itertools.islice(tensors.items(), shard, None, count)), folder / f"{shard}.safetensors")
+def time_saving(job: Job, folder: Path, model: tuple[int, int], threads: int) -> None:
+    """Each thread saves its share in a folder of its own.
 
-    seconds = seconds_of(save)
+    safetensors does not wait for the disk, so it is timed both without that and with it.
+    """
+    ours = job.allocator != "safetensors"
+    save = functools.partial(mila_compute.save_checkpoint, shard_bytes=SHARD_BYTES) if ours else save_with_safetensors
+    tensors = list(weights(*model))
+    gigabytes = sum(tensor.nbytes for _, tensor in tensors) / 1e9
+    shares = [dict(tensors[thread::threads]) for thread in range(threads)]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(threads) as pool:
+        seconds = seconds_of(lambda: list(pool.map(save, shares, (folder / str(n) for n in range(threads)))))
     job.report(SAVING, gigabytes / seconds)
-    return Job(job.name, "safetensors, to the disk").report(SAVING, gigabytes / (seconds + seconds_of(os.sync)))
+    if not ours:
+        Job(job.name, "safetensors, to the disk").report(SAVING, gigabytes / (seconds + seconds_of(os.sync)))
 
 
 def time_conversions() -> None:
@@ -169,14 +175,14 @@ def main() -> None:
     parser.add_argument("--row", help="the name under which to report; one that ends in 'cold' empties the cache first")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--model", nargs=2, type=int, help="its GiB and its tensors")
-    parser.add_argument("--threads", type=int, default=1, help="how many share the loading")
+    parser.add_argument("--threads", type=int, default=1, help="how many share the work")
     arguments = parser.parse_args()
     if arguments.action == "conversions":
         time_conversions()
     elif arguments.action == "load":
         time_loading(Job(arguments.row, arguments.way), arguments.folder, arguments.model, arguments.threads)
     else:
-        time_saving(Job(arguments.row, arguments.way), arguments.folder, arguments.model)
+        time_saving(Job(arguments.row, arguments.way), arguments.folder, arguments.model, arguments.threads)
     os._exit(0)
 
 

@@ -6,7 +6,6 @@ import importlib.util
 import itertools
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import disk
+import checkpoint_runs
 from processes import Command, no_tables, run, run_in_turns
 
 from targets import AIMS, FLOORS, Tables, misses
@@ -35,16 +34,6 @@ BUSY = {
 }
 PROGRAMS = BUSY | {"RMM arena": "bench-rmm", "CUB": "bench-toolkit", "CUDA pool": "bench-toolkit"}
 CHECKPOINTS = ((16, 290), (1, 10000))  # GiB, and tensors.
-LOADERS = {
-    "Mila Python": "torch",
-    "Mila Python, our allocator": "torch",
-    "safetensors": "safetensors",
-    "safetensors pread": "safetensors",
-    "fastsafetensors": "fastsafetensors",
-    "InstantTensor": "instanttensor",
-    "InstantTensor mmap": "instanttensor",
-}
-ON_THREADS = ("Mila Python", "safetensors")  # The loaders that several threads can call, each for some tensors.
 JOBS = ("fsdp2", "chained", "serving", "uploading")
 WITH_GRAPH_TREES = ("compile reduce-overhead", "compile max-autotune", "static_cache")  # Which PyTorch async refuses.
 COMPILED = ("compile default", *WITH_GRAPH_TREES)
@@ -201,34 +190,15 @@ def engine(tables: Tables, setup: Setup) -> None:
 
 
 def checkpoints(tables: Tables, setup: Setup) -> None:
-    """It needs 32 GiB in the temporary folder. A loader that is not installed is left out."""
-    program = setup.programs / "bench-engine"
-    ways = [way for way, package in LOADERS.items() if importlib.util.find_spec(package)]
+    """It needs 32 GiB in the temporary folder."""
     for gibibytes, count in CHECKPOINTS:
-        row = f"{gibibytes} GiB in {count} tensors"
         with tempfile.TemporaryDirectory() as temporary:
-            folder, other = Path(temporary, "model"), Path(temporary, "other")
-            script = (sys.executable, HERE / "pytorch_checkpoints.py", "--model", str(gibibytes), str(count))
-            run(tables, *script, "--way=safetensors", f"--row={row}", f"--folder={other}", "save")
-            shutil.rmtree(other)
-            run(tables, *script, "--way=Mila Python", f"--row={row}", f"--folder={folder}", "save")
-            run(tables, program, "save", row, folder, other)
-            shutil.rmtree(other)
-            disk.read_rate(folder)
-            loads = []
+            model = checkpoint_runs.Model(setup.programs, Path(temporary), gibibytes, count)
+            model.write()
             for threads in (1, 8, 16):
-                name = row if threads == 1 else f"{row}, on {threads} threads"
-                run(tables, program, "load", name, folder, str(threads))
-                load = (*script, f"--row={name}", f"--folder={folder}", f"--threads={threads}", "load")
-                loads += [Command((*load, f"--way={way}")) for way in (ways if threads == 1 else ON_THREADS)]
-            run_in_turns(tables, loads)
-            disk.evict(folder)
-            run(tables, program, "load", f"{row}, cold", folder, "1")
-            load = (*script, f"--row={row}, cold", f"--folder={folder}", "load")
-            run_in_turns(tables, [Command((*load, f"--way={way}")) for way in ways])
-            tables["loading a checkpoint, GB/s"][f"{row}, cold"]["the disk"] = disk.cold_rate(folder)
-            shutil.rmtree(folder)
-            tables["saving a checkpoint, GB/s"][row]["the disk"] = disk.write_rate(other, gibibytes << 30)
+                model.time_warm_loads(tables, threads)
+                model.time_saves(tables, threads)
+            model.time_cold_loads(tables)
 
 
 def models(tables: Tables, _setup: Setup) -> None:

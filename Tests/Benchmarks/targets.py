@@ -71,6 +71,7 @@ IN_PYTORCH = (
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "C", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
+CHECKPOINT_WAYS = ("Mila", "Mila module", "Mila Python")
 FEATURES = (
     *("a scope of temporaries", "rmm::device_buffer", "a product with its workspace", "CuPy", "DLPack"),
     *("managed memory", "streams and events", "on the host", "on the device", "between host and device", "statistics"),
@@ -134,7 +135,7 @@ FLOORS = [
             functools.partial(at_least, ours, times, peer),
             rows,
         )
-        for ours in ("Mila", "Mila Python")
+        for ours in CHECKPOINT_WAYS
         for times, peer, rows in (
             (5, "safetensors", ("16 GiB in 290 tensors",)),
             (1, "the fastest loader", ("16 GiB in 290 tensors",)),
@@ -148,7 +149,7 @@ FLOORS = [
             f"{ours} at 2x safetensors",
             functools.partial(at_least, ours, 2, "safetensors"),
         )
-        for ours in ("Mila", "Mila Python")
+        for ours in CHECKPOINT_WAYS
     ),
     *(quicker(f"converting on the {place}, us", 1) for place in ("host", "device")),
     Target("a warm cache", "5 us and no driver call", lambda row: row["us"] <= 5 and row["driver calls"] == 0),
@@ -185,6 +186,7 @@ AIMS = [
         for table, ours in (
             ("copies from C", "Mila C"),
             ("a region from C", "Mila C"),
+            ("sleep and wake from C", "Mila C"),
             *((name, "Mila module") for name in ("on the host", "on the device", "a growing cache")),
         )
         for threads in ("", " on 8 threads", " on 16 threads")
@@ -201,7 +203,7 @@ AIMS = [
             functools.partial(at_least, ours, times, peer),
             ("16 GiB in 290 tensors",),
         )
-        for ours in ("Mila", "Mila Python")
+        for ours in CHECKPOINT_WAYS
         for table, times, peer in (
             ("loading a checkpoint, GB/s", 0.9, "the link"),
             ("saving a checkpoint, GB/s", 1, "the disk"),
