@@ -243,6 +243,25 @@ TEST_F(SharingFaults, TheEndOfAnImporterHoldsUpNoLaunch) {
     expectItsEndHoldsUpNoLaunch(other);
 }
 
+TEST_F(SharingFaults, ARegionThatOnlyAnImporterKeepsGoesBackWithoutAWait) {
+    for (const bool onStream : {false, true}) {
+        const Stream stream;
+        const OtherProcess other(partner);
+        {
+            const Part region("orphaned");
+            const Bytes block(bytes, region, onStream ? StreamRef(stream) : StreamRef());
+            const Export shared(region, Access::readOnly);
+            EXPECT_EQ(other("read " + shared.token()), "");
+        }
+        EXPECT_GE(Device().statistics().heldBytes, bytes);
+        const Stream stalled;
+        Gpu::Gate gate(stalled.get());
+        EXPECT_EQ(other("close"), "");
+        EXPECT_EQ(Device().statistics().heldBytes, 0U) << onStream;
+        EXPECT_TRUE(gate.open());
+    }
+}
+
 TEST_F(SharingFaults, TheSignalsOfProcessesThatHaveEndedDoNotPileUp) {
     auto& departed = Detail::processWide<Detail::DepartedSignals>();
     std::vector<std::weak_ptr<Detail::System::CommonMemory>> all;
@@ -252,26 +271,29 @@ TEST_F(SharingFaults, TheSignalsOfProcessesThatHaveEndedDoNotPileUp) {
         ASSERT_EQ(cudaHostRegister(memory->start(), Detail::signalBytes, cudaHostRegisterDefault), cudaSuccess);
         all.push_back(memory);
         departed.add(std::move(memory), Detail::Context::primary(0));
-        EXPECT_LT(held(), Detail::DepartedSignals::most);
+        EXPECT_TRUE(comesTrue([&] { return std::cmp_less(held(), Detail::DepartedSignals::most); }));
     }
     const Export shared(Part("closing"), Access::readOnly);
     std::ignore = Import(shared.token(), Access::readOnly);
-    EXPECT_EQ(held(), 0);
+    EXPECT_TRUE(comesTrue([&] { return held() == 0; }));
 }
 
 TEST_F(SharingFaults, AReadOnlyImportCannotWrite) {
-    const Part region("guarded");
-    Bytes block(bytes, region);
-    Gpu::write(block.data(), bytes, 1, nullptr);
-    const Export shared(region, Access::readOnly);
-    EXPECT_THAT([&] { return Import(shared.token(), Access::readWrite); }, failsWith(Cause::refused, "read-only"));
-    OtherProcess other(partner);
-    EXPECT_EQ(other("read " + shared.token()), "");
-    other("write 2");
-    EXPECT_NE(other("go"), "");
-    other.kill();
-    Gpu::check(block.data(), bytes, 1, nullptr);
-    EXPECT_TRUE(comesTrue([&] { return shared.imports() == 0; }));
+    {
+        const Part region("guarded");
+        Bytes block(bytes, region);
+        Gpu::write(block.data(), bytes, 1, nullptr);
+        const Export shared(region, Access::readOnly);
+        EXPECT_THAT([&] { return Import(shared.token(), Access::readWrite); }, failsWith(Cause::refused, "read-only"));
+        OtherProcess other(partner);
+        EXPECT_EQ(other("read " + shared.token()), "");
+        other("write 2");
+        EXPECT_NE(other("go"), "");
+        other.kill();
+        Gpu::check(block.data(), bytes, 1, nullptr);
+        EXPECT_TRUE(comesTrue([&] { return shared.imports() == 0; }));
+    }
+    EXPECT_TRUE(comesTrue([] { return Device().trim(), Device().statistics().heldBytes == 0; }));
 }
 
 TEST_F(SharingFaults, ARegionSleepsOnlyWhileNobodyHasItOpen) {

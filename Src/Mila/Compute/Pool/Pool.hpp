@@ -155,6 +155,12 @@ public:
     /// For a region that will allocate no more: trims it, and lets its parent drop it.
     void close() noexcept;
 
+    /// Does nothing unless this is a closed region. It gives back what has become unused since, and waits for no work.
+    void tidyIfClosed() noexcept;
+
+    /// Keeps this pool alive, but not open, if it is a region.
+    [[nodiscard]] std::shared_ptr<Pool> share();
+
     /// Calls `visit` on this pool and on each of its regions.
     void forEachMember(const std::function<void(Pool&)>& visit);
 

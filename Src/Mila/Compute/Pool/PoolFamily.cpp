@@ -54,6 +54,26 @@ void Pool::close() noexcept {
     }
 }
 
+void Pool::tidyIfClosed() noexcept {
+    try {
+        if (closed_ && !lost_) {
+            reclaimer_.releaseIdle();
+            parent_->dropClosedRegions();
+        }
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the same.
+    }
+}
+
+std::shared_ptr<Pool> Pool::share() {
+    if (parent_ == nullptr) {
+        return {std::shared_ptr<Pool>(), this};
+    }
+    const auto regions = parent_->regions_->all();
+    const auto* own = std::ranges::find(regions, this, [](const auto& region) { return region.get(); });
+    ensure(own != regions.end(), "a region that is in use is known to its parent");
+    return *own;
+}
+
 void Pool::dropClosedRegions() {
     regions_->removeIf([](const Pool& region, MemoryStatistics& former) {
         const bool gone = region.closed_ && region.growth_->mappings() + region.heldBytes() == 0 &&

@@ -28,8 +28,14 @@ Export::Export(const Region<CudaDeviceMemoryResource>& region, Access access, co
     region.startedPool().forEachLiveBlock(
         [&blocks](void* block, std::size_t bytes) { blocks.push_back({toAddress(block), bytes}); });
     std::ranges::sort(blocks, {}, &Span::address);
-    std::shared_ptr<Pool> pool(std::make_shared<const Region<CudaDeviceMemoryResource>>(region), &region.pool());
-    offer_ = publishOffer(region, std::move(pool), std::move(blocks), access, stream, std::move(note));
+    // Closing a region waits for work. So this keeps it open, and not the offer, which an importer may be last to drop.
+    struct Both {
+        Region<CudaDeviceMemoryResource> region;
+        std::shared_ptr<Offer> offer;
+    };
+    const auto both = std::make_shared<Both>(Both{region, nullptr});
+    both->offer = publishOffer(region, region.pool().share(), std::move(blocks), access, stream, std::move(note));
+    offer_ = {both, both->offer.get()};
 }
 
 Export::~Export() {

@@ -37,7 +37,12 @@ Offer::Offer(const CudaResource& resource, std::shared_ptr<Pool> pool, std::vect
     rollback.cancel();
 }
 
-Offer::~Offer() { hold_->end(); }
+Offer::~Offer() {
+    hold_->end();
+    if (context.alive()) {
+        pool_->tidyIfClosed();
+    }
+}
 
 void Offer::checkContext() const {
     if (!context.alive()) {
