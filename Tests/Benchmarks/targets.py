@@ -71,6 +71,7 @@ IN_PYTORCH = (
 LARGE = ("256.00 MiB", "4.00 GiB")
 PAIRS = ("warm pair, ns", "pair on each thread, ns")
 WAYS = ("module", "C", "allocator", "buffer", "budget", "raw", "CCCL", "pmr", "in PyTorch")
+MODELS = ("16 GiB in 290 tensors", "1 GiB in 10000 tensors")
 CHECKPOINT_WAYS = ("Mila", "Mila module", "Mila Python")
 FEATURES = (
     *("a scope of temporaries", "rmm::device_buffer", "a product with its workspace", "CuPy", "DLPack"),
@@ -148,6 +149,7 @@ FLOORS = [
             "saving a checkpoint, GB/s",
             f"{ours} at 2x safetensors",
             functools.partial(at_least, ours, 2, "safetensors"),
+            MODELS,
         )
         for ours in CHECKPOINT_WAYS
     ),
@@ -196,6 +198,16 @@ AIMS = [
     at_most("PyTorch reserved over allocated", 1.01),
     *(quicker(f"converting on the {place}, us", 1.5) for place in ("host", "device")),
     Target("a warm cache", "1 us", lambda row: row["us"] <= 1),
+    *(
+        Target(
+            f"{action} a checkpoint, GB/s",
+            f"{ours} no slower than safetensors",
+            functools.partial(at_least, ours, 1, "safetensors"),
+            tuple(f"{model}, on {threads} threads" for model in MODELS for threads in (8, 16)),
+        )
+        for action in ("loading", "saving")
+        for ours in CHECKPOINT_WAYS
+    ),
     *(
         Target(
             table,
