@@ -43,7 +43,7 @@ void benchPairs(const mila_resource* region, const mila_stream* stream, std::siz
               }});
 }
 
-/// The peer moves its block through pinned memory, and does not even keep its address.
+/// The peers move a block through pinned or pageable memory, and do not even keep its address.
 void benchSleep(const mila_resource* region, const mila_stream* stream, std::size_t bytes) {
     void* ours = nullptr;
     void* theirs = nullptr;
@@ -51,21 +51,29 @@ void benchSleep(const mila_resource* region, const mila_stream* stream, std::siz
     require(cudaMalloc(&theirs, bytes));
     const std::vector<char> before(bytes, 'm');
     require(mila_copy(ours, region, before.data(), nullptr, bytes, stream));
-    const auto byHand = [&] {
-        void* saved = nullptr;
-        require(cudaHostAlloc(&saved, bytes, cudaHostAllocDefault));
+    const auto through = [&](void* saved) {
         require(cudaMemcpy(saved, theirs, bytes, cudaMemcpyDeviceToHost));
         require(cudaFree(theirs));
         require(cudaMalloc(&theirs, bytes));
         require(cudaMemcpy(theirs, saved, bytes, cudaMemcpyHostToDevice));
+    };
+    const auto pinned = [&] {
+        void* saved = nullptr;
+        require(cudaHostAlloc(&saved, bytes, cudaHostAllocDefault));
+        through(saved);
         require(cudaFreeHost(saved));
+    };
+    const auto pageable = [&] {
+        void* saved = ::operator new(bytes);
+        through(saved);
+        ::operator delete(saved);
     };
     race("sleep and wake from C", fmt::format("{} KiB", bytes / kibi), 1, nothing,
          pair{"Mila C",
               [&] {
                   require(mila_sleep(region, 0, nullptr, nullptr)), require(mila_wake(region, 0, nullptr, nullptr));
               }},
-         pair{"CUDA", byHand});
+         pair{"CUDA, pinned", pinned}, pair{"CUDA, pageable", pageable});
     std::vector<char> after(bytes);
     require(mila_copy(after.data(), nullptr, ours, region, bytes, stream));
     require(mila_stream_synchronize(stream));

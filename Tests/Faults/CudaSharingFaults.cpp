@@ -3,6 +3,7 @@
 #include <Mila/Compute/Sharing/Token.hpp>
 #include <Support/Cuda.hpp>
 #include <Support/OtherProcess.hpp>
+#include <Tool/Replay.hpp>
 
 namespace InCudaSharingFaults {
 
@@ -254,12 +255,32 @@ TEST_F(SharingFaults, ARegionThatOnlyAnImporterKeepsGoesBackWithoutAWait) {
             EXPECT_EQ(other("read " + shared.token()), "");
         }
         EXPECT_GE(Device().statistics().heldBytes, bytes);
-        const Stream stalled;
-        Gpu::Gate gate(stalled.get());
+        EXPECT_CUDA(cudaStreamSynchronize(stream.get())); // Which the pool does not see.
+        Gpu::Gate gate(stream.get());
         EXPECT_EQ(other("close"), "");
         EXPECT_EQ(Device().statistics().heldBytes, 0U) << onStream;
         EXPECT_TRUE(gate.open());
     }
+}
+
+TEST_F(SharingFaults, ADryRunSeesARegionGoBackWhenItsLastImportEnds) {
+    const TemporaryFile file;
+    const Stream stream;
+    const OtherProcess other(partner);
+    startRecording(file.path, "device memory");
+    {
+        const Part region("orphaned");
+        const Bytes block(40 * mebi, region, stream);
+        const Export shared(region, Access::readOnly);
+        EXPECT_EQ(other("read " + shared.token()), "");
+    }
+    stream.synchronize();
+    EXPECT_EQ(other("close"), "");
+    std::ignore = TensorBuffer<std::byte, Device>(40 * mebi, stream);
+    stopRecording();
+    EXPECT_EQ(Device().statistics().peakHeldBytes, 40 * mebi);
+    const Mila::Tool::ReplayOptions once{.passes = 1, .limit = {}};
+    EXPECT_EQ(Mila::Tool::replay(Mila::Tool::readTrace(file.path), once).statistics.peakHeldBytes, 40 * mebi);
 }
 
 TEST_F(SharingFaults, TheSignalsOfProcessesThatHaveEndedDoNotPileUp) {

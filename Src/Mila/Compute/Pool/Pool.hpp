@@ -155,10 +155,12 @@ public:
     /// For a region that will allocate no more: trims it, and lets its parent drop it.
     void close() noexcept;
 
-    /// Does nothing unless this is a closed region. It gives back what has become unused since, and waits for no work.
-    void tidyIfClosed() noexcept;
+    /// A region that is closed meanwhile is not dropped until each `keepOpen` has had its `letClose`. The last of those
+    /// waits for no work. If `release`, it gives back the pages whose work has ended.
+    void keepOpen() noexcept { ++keepers_; }
+    void letClose(bool release) noexcept;
 
-    /// Keeps this pool alive, but not open, if it is a region.
+    /// A pointer that keeps this pool alive, if it is a region.
     [[nodiscard]] std::shared_ptr<Pool> share();
 
     /// Calls `visit` on this pool and on each of its regions.
@@ -263,6 +265,7 @@ private:
     std::atomic<unsigned> diverted_{0};
     bool lost_ = false; ///< In a forked child that cannot use the source. It only ever reads the figures.
 
+    std::atomic<int> keepers_{1}; ///< One until `close`, and one for each `keepOpen`.
     std::atomic<bool> closed_{false};
     Pool* parent_;
     std::unique_ptr<PageSource> source_;

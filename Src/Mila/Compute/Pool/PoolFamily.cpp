@@ -41,26 +41,31 @@ void Pool::forEachMember(const std::function<void(Pool&)>& visit) {
 
 void Pool::close() noexcept {
     try {
-        const ScopeExit atEnd([this] { record(PoolEvent::closed), closed_ = true; });
         if (!lost_) {
             reclaimer_.trim();
             sleeper_.leaveToParent();
+            if (keepers_ > 1) {
+                reclaimer_.fenceDeferredFrees();
+                record(PoolEvent::trimmed);
+            }
         }
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): its parent's next trim meets it, and can say so.
+    }
+    letClose(true);
+}
+
+void Pool::letClose(bool release) noexcept {
+    if (--keepers_ != 0) {
+        return;
+    }
+    try {
+        const ScopeExit atEnd([this] { closed_.exchange(true) ? void() : record(PoolEvent::closed); });
+        release && !lost_ ? reclaimer_.releaseIdle() : void();
+    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the same.
     }
     try {
         lost_ ? void() : parent_->dropClosedRegions();
     } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch): the same.
-    }
-}
-
-void Pool::tidyIfClosed() noexcept {
-    try {
-        if (closed_ && !lost_) {
-            reclaimer_.releaseIdle();
-            parent_->dropClosedRegions();
-        }
-    } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the same.
     }
 }
 

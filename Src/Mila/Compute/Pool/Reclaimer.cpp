@@ -141,6 +141,16 @@ void Reclaimer::releaseIdle(std::size_t goal) {
     releaseUnused(false, goal);
 }
 
+void Reclaimer::fenceDeferredFrees() {
+    for (const auto& partition : partitions_->all()) {
+        for (Lane* lane : partition->lanes()) {
+            if (const auto timeline = lane->freeFence().timeline; timeline && lane->deferredBytes() != 0) {
+                timeline->fence();
+            }
+        }
+    }
+}
+
 // Only one whose end CUDA reports, which it does late.
 bool Reclaimer::pollFindsAGraphInTheWay() {
     std::vector<Fence> fences;

@@ -26,6 +26,10 @@ public:
     /// The same for the spare pages of extensible blocks alone.
     void releaseSpare(std::size_t goal);
 
+    /// Lets `releaseIdle` tell, later, that a deferred block's own stream has finished with it, however busy that is
+    /// then.
+    void fenceDeferredFrees();
+
     /// Takes back all that lanes keep, and returns it as its work ends, until `enough()`. False if that never holds.
     bool releaseUntil(const std::function<bool()>& enough);
 

@@ -35,13 +35,12 @@ Offer::Offer(const CudaResource& resource, std::shared_ptr<Pool> pool, std::vect
         }
     }
     rollback.cancel();
+    pool_->keepOpen();
 }
 
 Offer::~Offer() {
     hold_->end();
-    if (context.alive()) {
-        pool_->tidyIfClosed();
-    }
+    pool_->letClose(context.alive());
 }
 
 void Offer::checkContext() const {
