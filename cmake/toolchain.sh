@@ -50,7 +50,8 @@ for_aarch64() {
 
 for_windows() {
     for_other_platform "$1" win_amd64 x86_64-w64-mingw32
-    [[ -x /usr/lib/wine/wine64 ]] || apt_install wine wine64
+    # Without the preloader, Linux now and then puts a new process's heap at an address that Wine needs.
+    [[ -x /usr/lib/wine/wine64-preloader ]] || apt_install wine wine64 wine64-preloader
     export WINEPREFIX=$prefix/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' LC_ALL=C.UTF-8
     export WINEPATH=$CUDAToolkit_ROOT/bin/x86_64 LDFLAGS=-static
     # Two programs that both find this folder missing can fail, so one makes it first.
