@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import disk
-from processes import Command, run, run_in_turns
+from processes import Command, keep, run, run_in_turns
 
 from targets import Tables
 
@@ -63,7 +63,7 @@ class Model:
             disk.evict(self.folder)
             run(tables, program, "load", row, self.folder, "1")
         run_in_turns(tables, self.python_loads(row, 1))
-        keep_best(tables, LOADING, row, disk.cold_rate(self.folder))
+        keep(tables, LOADING, row, "the disk", disk.cold_rate(self.folder))
 
     def time_saves(self, tables: Tables, threads: int) -> None:
         row = self.row(threads)
@@ -73,9 +73,4 @@ class Model:
             run(tables, *words)
             shutil.rmtree(self.output, ignore_errors=True)  # A save that failed is in the tables.
         if threads == 1:
-            keep_best(tables, SAVING, row, disk.write_rate(self.output, self.gibibytes << 30))
-
-
-def keep_best(tables: Tables, table: str, row: str, rate: float) -> None:
-    """The disk's best round counts, as every contender's does."""
-    tables[table][row]["the disk"] = max(rate, tables[table][row].get("the disk", 0))
+            keep(tables, SAVING, row, "the disk", disk.write_rate(self.output, self.gibibytes << 30))

@@ -48,9 +48,7 @@ class Process:
             except (ValueError, TypeError):
                 print(line, end="", file=sys.stderr)  # A library's own message.
                 continue
-            # A shared machine only ever slows a round down. Of all other figures, the largest counts.
-            pick = min if table.endswith((", ns", ", us", ", ms")) else max
-            tables[table][row][column] = pick(value, tables[table][row].get(column, value))
+            keep(tables, table, row, column, value)
 
     def finish(self, tables: Tables, line: bytes = b"") -> None:
         """Send it a line, and read to its end."""
@@ -75,6 +73,12 @@ class Process:
 
 def no_tables() -> Tables:
     return defaultdict(lambda: defaultdict(dict))
+
+
+def keep(tables: Tables, table: str, row: str, column: str, value: float) -> None:
+    """A shared machine only ever slows a round down. Of all other figures, the largest counts."""
+    pick = min if table.endswith((", ns", ", us", ", ms")) else max
+    tables[table][row][column] = pick(value, tables[table][row].get(column, value))
 
 
 def run(tables: Tables, *words: str | Path, **variables: str) -> None:

@@ -60,16 +60,18 @@ TEST(Parallel, JobsInQuickSuccessionAreWholeAndOverWhenTheyReturn) {
 }
 
 TEST(Parallel, ManyCallersShareOneSetOfHelpers) {
-    std::atomic<std::size_t> helping{0};
+    std::mutex mutex;
+    std::set<std::thread::id> helpers;
     const auto work = [&](std::size_t /*index*/, std::size_t thread) {
-        const std::size_t helper = thread != 0 ? 1 : 0;
-        EXPECT_LT(helping += helper, std::max<std::size_t>(Detail::System::processors(), 16));
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
-        helping -= helper;
+        const std::scoped_lock lock(mutex);
+        helpers.insert(thread != 0 ? std::this_thread::get_id() : std::thread::id());
     };
     std::vector<std::jthread> callers;
     std::generate_n(std::back_inserter(callers), 16,
                     [&] { return std::jthread([&] { forEachOnThreads(64, 16, work); }); });
+    callers.clear();
+    EXPECT_LE(helpers.size(), std::max<std::size_t>(Detail::System::processors(), 16));
 }
 
 TEST(Parallel, AHelpersFailureReachesTheCaller) {

@@ -3,29 +3,13 @@
 #include <algorithm>
 #include <cassert>
 #include <cstring>
-#include <system_error>
 
 namespace Mila::Dnn::Compute::Detail {
-namespace {
-
-// The file is opened for each block, or a save in many shards would need twice as many descriptors.
-void writeWhole(const System::File& file, const std::byte* block, std::uint64_t offset) {
-    try {
-        if (const auto direct = file.directToWrite()) {
-            return direct->write(block, BlockWriter::blockBytes, offset);
-        }
-    } catch (const std::system_error&) { // NOLINT(bugprone-empty-catch)
-        // Some file systems refuse only the write. Any other fault comes again below.
-    }
-    file.write(block, BlockWriter::blockBytes, offset);
-}
-
-} // namespace
 
 BlockWriter::BlockWriter(std::vector<Extent> extents) : extents_(std::move(extents)) {
     spare_.reserve(mostBuffers);
     for (const auto& [file, start, end] : extents_) {
-        gathers_.push_back(end - start >= blockBytes && file->directToWrite());
+        gathers_.push_back(end - start >= blockBytes && file->canWriteDirect());
     }
 }
 
@@ -52,7 +36,7 @@ void BlockWriter::writeInBlock(Place place, std::size_t lead, std::span<const st
         file.write(bytes.data(), bytes.size(), place.second + lead);
     }
     if (completes(place, bytes.size()) && buffer != nullptr) {
-        writeWhole(file, buffer, place.second);
+        file.writeDirect(buffer, blockBytes, place.second);
         const std::scoped_lock lock(mutex_);
         spare_.push_back(buffer);
     }

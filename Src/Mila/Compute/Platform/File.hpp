@@ -51,13 +51,16 @@ public:
     /// The same file, read past the system's cache. Empty if much of it is in that cache, or it cannot be read so.
     [[nodiscard]] std::optional<File> directIfCold() const;
 
-    /// The same file, for writing whole pages past that cache. Empty if it cannot be opened so.
-    [[nodiscard]] std::optional<File> directToWrite() const;
-
     /// Reads exactly `bytes`. Any thread may call it, as it may `write`. If this thread will go on up to `wantedEnd`, a
     /// direct file asks the disk for more at once.
     void read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t wantedEnd = 0) const;
     void write(const void* from, std::size_t bytes, std::uint64_t offset) const;
+
+    /// As `write`, but past the system's cache where that can be done. It is for whole pages that nothing else writes.
+    void writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const;
+
+    /// False where `writeDirect` is only `write`.
+    [[nodiscard]] bool canWriteDirect() const;
 
     /// Takes the disk space for a file of this size, where the file system can. Writes are quicker then.
     void setAside(std::uint64_t bytes) const;

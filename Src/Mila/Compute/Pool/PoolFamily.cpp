@@ -177,7 +177,7 @@ std::pair<std::shared_ptr<Pool>, std::size_t> Pool::findBlock(const void* pointe
     };
     Pool& head = parent_ != nullptr ? *parent_ : *this;
     if (holds(head)) {
-        return {{std::shared_ptr<Pool>(), &head}, bytes};
+        return {head.share(), bytes};
     }
     for (const auto& region : head.regions_->all()) {
         if (holds(*region)) {

@@ -140,11 +140,6 @@ std::optional<File> File::directIfCold() const {
     return pread(direct, first.data(), first.size(), 0) > 0 ? std::optional(std::move(file)) : std::nullopt;
 }
 
-std::optional<File> File::directToWrite() const {
-    const int direct = openDirect(handle_, O_WRONLY);
-    return direct >= 0 ? std::optional(File(path_, direct)) : std::nullopt;
-}
-
 void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t wantedEnd) const {
     const auto readSome = [this](std::byte* to, std::size_t least, std::size_t most, std::uint64_t from) {
         std::size_t done = 0;
@@ -198,6 +193,21 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         sync_file_range(descriptorOf(handle_), static_cast<off_t>(first), static_cast<off_t>(end - first),
                         SYNC_FILE_RANGE_WRITE);
     }
+}
+
+// It opens the file for each call, or a save in many shards would need twice as many descriptors.
+void File::writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const {
+    std::size_t done = 0;
+    if (const int direct = openDirect(handle_, O_WRONLY); direct >= 0) {
+        const ssize_t count = pwrite(direct, from, bytes, static_cast<off_t>(offset));
+        done = close(direct) == 0 && count > 0 ? static_cast<std::size_t>(count) : 0;
+    }
+    write(static_cast<const std::byte*>(from) + done, bytes - done, offset + done); // Which names any fault.
+}
+
+bool File::canWriteDirect() const {
+    const int direct = openDirect(handle_, O_WRONLY);
+    return direct >= 0 && close(direct) == 0;
 }
 
 void File::setAside(std::uint64_t bytes) const {

@@ -108,8 +108,6 @@ std::uint64_t File::size() const {
 
 std::optional<File> File::directIfCold() const { return std::nullopt; } // Windows does not say what it has cached.
 
-std::optional<File> File::directToWrite() const { return std::nullopt; }
-
 void File::read(void* into, std::size_t bytes, std::uint64_t offset, std::uint64_t /*wantedEnd*/) const {
     for (std::size_t done = 0; done < bytes;) {
         const auto count = completed(handleOf(handle_), offset + done, [&](OVERLAPPED* state) {
@@ -128,6 +126,10 @@ void File::write(const void* from, std::size_t bytes, std::uint64_t offset) cons
         fail("write");
     }
 }
+
+void File::writeDirect(const void* from, std::size_t bytes, std::uint64_t offset) const { write(from, bytes, offset); }
+
+bool File::canWriteDirect() const { return false; }
 
 void File::setAside(std::uint64_t bytes) const {
     FILE_ALLOCATION_INFO space{};
