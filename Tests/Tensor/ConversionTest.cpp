@@ -6,7 +6,7 @@
 namespace InConversionTest {
 
 template <class To, class From> To converted(From value) {
-    std::array<To, 9> results{}; // Both the vector code and that for the rest.
+    std::array<To, 17> results{}; // Both the vector code and that for the rest.
     copy(std::vector<From>(results.size(), value), results);
     // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison)
     EXPECT_EQ(std::memcmp(&results.front(), &results.back(), sizeof(To)), 0);
@@ -25,6 +25,20 @@ TEST(Conversion, NanHasTheBitsThatPyTorchGivesOnTheHost) {
     EXPECT_EQ(std::bit_cast<std::uint32_t>(converted<float>(Half{0xFD55})), 0xFFEAA000U);
     EXPECT_EQ(std::bit_cast<std::uint32_t>(converted<float>(Fp8E4M3{0xFF})), 0xFFF00000U);
     EXPECT_EQ(converted<Half>(Fp8E5M2{0x7D}).bits, 0x7F00);
+}
+
+TEST(Conversion, AMixedRunGivesTheBitsThatEachValueDoesAlone) {
+    std::mt19937 random(3);
+    std::vector<float> floats(4099);
+    std::ranges::generate(floats, [&random] {
+        const auto bits = static_cast<std::uint32_t>(random());
+        return std::bit_cast<float>(random() % 4 == 0 ? bits | 0x7F800000 : bits); // A quarter are NaN.
+    });
+    std::vector<BFloat16> run(floats.size());
+    copy(floats, run);
+    for (std::size_t index = 0; index < floats.size(); ++index) {
+        ASSERT_EQ(run[index].bits, converted<BFloat16>(floats[index]).bits) << index;
+    }
 }
 
 TEST(Conversion, DoesNotDependOnTheThreadsRoundingMode) {

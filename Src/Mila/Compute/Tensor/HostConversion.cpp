@@ -73,13 +73,16 @@ void mapWords(const std::byte* MILA_COMPUTE_RESTRICT from, std::byte* MILA_COMPU
     }
 }
 
-/// The two ways between float and half, which some processors have instructions for.
+/// The ways between float and 16 bits for which some processors have quicker code.
 struct PlainHalves {
     static void toFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
         mapWords<std::uint16_t, Word32>(from, to, count, [](Word32 code) { return widen<halfFormat>(code); });
     }
     static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
         mapWords<Word32, std::uint16_t>(from, to, count, [](Word32 bits) { return narrow<halfFormat>(bits); });
+    }
+    static void toBFloat(const std::byte* from, std::byte* to, std::size_t count, std::uint16_t nan) noexcept {
+        mapWords<Word32, std::uint16_t>(from, to, count, [nan](Word32 bits) { return narrowToBFloat16(bits, nan); });
     }
 };
 
@@ -101,8 +104,8 @@ void fromFloats(const Conversion& whole, const std::byte* from, std::byte* to, s
     if (whole.toType == ElementType::float16) {
         Halves::fromFloat(from, to, count);
     } else if (whole.toType == ElementType::bfloat16) {
-        const Word32 nan = whole.fromType == ElementType::float32 ? 0xFFFF : 0x7FC0; // PyTorch has both.
-        mapWords<Word32, std::uint16_t>(from, to, count, [nan](Word32 bits) { return narrowToBFloat16(bits, nan); });
+        // PyTorch has both kinds of NaN.
+        Halves::toBFloat(from, to, count, whole.fromType == ElementType::float32 ? 0xFFFF : 0x7FC0);
     } else if (whole.toType == ElementType::fp8E4M3) {
         mapWords<Word32, std::uint8_t>(from, to, count, [](Word32 bits) { return narrow<e4m3Format>(bits); });
     } else {
@@ -135,6 +138,10 @@ struct VectorHalves {
     static void fromFloat(const std::byte* from, std::byte* to, std::size_t count) noexcept {
         const std::size_t done = floatsToHalves(from, to, count);
         PlainHalves::fromFloat(from + 4 * done, to + 2 * done, count - done);
+    }
+    static void toBFloat(const std::byte* from, std::byte* to, std::size_t count, std::uint16_t nan) noexcept {
+        const std::size_t done = floatsToBFloats(from, to, count, nan);
+        PlainHalves::toBFloat(from + 4 * done, to + 2 * done, count - done, nan);
     }
 };
 
