@@ -17,7 +17,7 @@ def library(torch):
 
 
 def raw(torch, tensor):
-    return tensor.contiguous().flatten().view(torch.uint8).cpu()
+    return tensor.resolve_neg().contiguous().flatten().view(torch.uint8).cpu()
 
 
 def same(torch, loaded, wanted):
@@ -43,6 +43,7 @@ def test_the_safetensors_library_and_ours_read_each_others_files(torch, library,
     same(torch, loaded, tensors)
 
     tensors["turned"] = torch.nn.Parameter(tensors["float32"].T)
+    tensors["negated"] = torch.complex(tensors["float32"], tensors["float32"])[0, 0].conj().imag  # Only by a flag.
     mila_compute.save_checkpoint(tensors, tmp_path / "ours", shard_bytes=2 << 20, metadata={"step": "7"})
     shards = set(json.loads((tmp_path / "ours/model.safetensors.index.json").read_text())["weight_map"].values())
     assert len(shards) > 2

@@ -106,13 +106,16 @@ def save_checkpoint(
 
     if shard_bytes is not None and shard_bytes <= 0:
         raise ValueError("a shard must be allowed some bytes")
-    dense = {}
+    names, dense = [], []
     for name, tensor in tensors.items():
-        plain = isinstance(tensor, torch.Tensor) and type(tensor.detach()) is torch.Tensor  # A DTensor has no memory.
+        plain = type(tensor) is torch.Tensor or (
+            isinstance(tensor, torch.Tensor) and type(tensor := tensor.detach()) is torch.Tensor
+        )  # A DTensor has no memory.
         if not plain or tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
             raise ValueError(f"{name!r} is not a plain, dense tensor on a CUDA device or the CPU")
-        dense[name] = tensor.detach().resolve_neg().contiguous()
-    sources = [_describe(name, tensor) for name, tensor in dense.items()]
+        names.append(name)
+        dense.append((tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous())
+    sources = map(_describe, names, dense)  # A list of thousands of tuples would start the garbage collector.
     texts = list({"format": "pt", **(metadata or {})}.items())
     _core.save_checkpoint(
         os.fsencode(path), sources, texts, min(shard_bytes or sys.maxsize, sys.maxsize), None, progress

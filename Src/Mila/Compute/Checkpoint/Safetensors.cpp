@@ -3,6 +3,7 @@
 #include <Mila/Compute/Tensor/Printing.hpp>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <cstring>
@@ -219,9 +220,9 @@ Index parseIndex(std::string_view json) {
 }
 
 std::string formatHeader(Header& header) {
-    Json entries = Json::object();
+    std::vector<std::string> entries; // One `Json` for the whole header is slow to build and to free.
     if (!header.metadata.empty()) {
-        entries[metadataKey] = header.metadata;
+        entries.push_back(fmt::format(R"("{}":{})", metadataKey, dump(header.metadata, -1)));
     }
     for (std::uint64_t at = 0; StoredTensor& tensor : header.tensors) {
         const std::string_view type = infoOf(tensor.type).safetensorsName;
@@ -232,11 +233,10 @@ std::string formatHeader(Header& header) {
                    shown(tensor.name));
         }
         tensor.offset = std::exchange(at, at + tensor.bytes);
-        entries[tensor.name] = {{"dtype", type},
-                                {"shape", static_cast<const std::vector<std::size_t>&>(tensor.shape)},
-                                {"data_offsets", {tensor.offset, at}}};
+        entries.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
+                                      dump(tensor.name, -1), type, fmt::join(tensor.shape, ","), tensor.offset, at));
     }
-    std::string text = std::string(sizeBytes, ' ') + dump(entries, -1);
+    std::string text = fmt::format("{:{}}{{{}}}", "", sizeBytes, fmt::join(entries, ","));
     text.resize(roundUp(text.size(), sizeBytes), ' ');
     const std::uint64_t bytes = text.size() - sizeBytes;
     if (bytes > Checkpoint::mostHeaderBytes) {
