@@ -81,9 +81,10 @@ void race(std::string_view table, std::string_view row, std::size_t batch, const
         } while (now() < overlapped);
     };
     const auto until = now() + 100ms * sizeof...(contenders);
-    do {
+    constexpr int leastTurns = 5; // The first finds nothing warm.
+    for (int turns = 0; team.agree(turns < leastTurns || now() < until); ++turns) {
         (turn(contenders), ...);
-    } while (team.agree(now() < until));
+    }
     const auto title =
         team.size > 1 ? fmt::format("{} on {} threads, us", table, team.size) : fmt::format("{}, us", table);
     for (const auto& [name, each] : seconds) {
