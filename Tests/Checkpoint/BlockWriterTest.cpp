@@ -23,7 +23,7 @@ struct Piece {
 // Out of order, more blocks are begun than have buffers.
 TEST(BlockWriter, PiecesInAnyOrderOnSeveralThreadsGiveWholeFiles) {
     std::mt19937_64 random(8);
-    std::vector<std::uint64_t> words(10 * mebi);
+    std::vector<std::uint64_t> words((BlockWriter::mostBuffers + 8) * BlockWriter::blockBytes / sizeof(std::uint64_t));
     std::ranges::generate(words, random);
     const auto all = std::as_bytes(std::span(words));
     for (const bool shuffled : {false, true}) {
@@ -31,14 +31,16 @@ TEST(BlockWriter, PiecesInAnyOrderOnSeveralThreadsGiveWholeFiles) {
         const std::array files{File::create(folder.path / "a"), File::create(folder.path / "b"),
                                File::create(folder.path / "c")};
         const std::vector<BlockWriter::Extent> extents{
-            {&files.at(0), 1234, all.size() - 5}, {&files.at(1), 2 * mebi, 6 * mebi}, {&files.at(2), 8, 4000}};
+            {&files.at(0), 1234, all.size() - 5},
+            {&files.at(1), BlockWriter::blockBytes, 3 * BlockWriter::blockBytes},
+            {&files.at(2), 8, 4000}};
         std::vector<Piece> pieces;
         for (std::size_t extent = 0; extent < extents.size(); ++extent) {
             const auto [file, start, end] = extents[extent];
             file->write(all.data(), start, 0);
             file->setAside(end);
             for (std::size_t at = start; at < end; at += pieces.back().bytes) {
-                const std::size_t most = random() % 100 == 0 ? 5 * mebi : 200 * kibi;
+                const std::size_t most = random() % 100 == 0 ? 10 * mebi : 200 * kibi;
                 pieces.push_back({extent, at, std::min<std::size_t>(random() % most, end - at)});
             }
         }

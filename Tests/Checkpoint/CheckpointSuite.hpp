@@ -3,6 +3,7 @@
 
 #include <Support/Basics.hpp>
 
+#include <fstream>
 #include <numeric>
 #include <thread>
 
@@ -85,12 +86,20 @@ inline void expectLoadingInBatches(const AnyResource& resource, const StreamRef&
         return loaded.try_emplace(stored.name, type, shape, resource, stream).first->second.view();
     };
     const auto progress = [&left](std::size_t done, std::size_t total) { left.push_back(total - done); };
-    Checkpoint(folder.path).loadWith(make, {.stream = stream, .progress = progress});
+    const auto loadAndCompare = [&] {
+        loaded.clear();
+        left.clear();
+        Checkpoint(folder.path).loadWith(make, {.stream = stream, .progress = progress});
+        EXPECT_TRUE(std::ranges::is_sorted(left, std::greater()) && std::ranges::count(left, 0) == 1);
+        for (const auto& [name, view] : model) {
+            EXPECT_TRUE(bytesOf(loaded.at(name)) == bytesOf(view)) << name;
+        }
+    };
+    loadAndCompare(); // On Linux, a save leaves the file out of the system's cache.
+    std::ifstream(folder.path / "model.safetensors", std::ios::binary)
+        .ignore(std::numeric_limits<std::streamsize>::max());
+    loadAndCompare();
     EXPECT_GT(reportsBeforeLast, 0U);
-    EXPECT_TRUE(std::ranges::is_sorted(left, std::greater()) && std::ranges::count(left, 0) == 1);
-    for (const auto& [name, view] : model) {
-        EXPECT_TRUE(bytesOf(loaded.at(name)) == bytesOf(view)) << name;
-    }
 
     const auto failLate = [&, made = 0](const StoredTensor& stored, ElementType, const AnyShape&) mutable {
         return ++made < count / 2 ? loaded.at(stored.name).view() : throw std::range_error("no room");

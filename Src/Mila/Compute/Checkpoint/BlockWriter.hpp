@@ -16,7 +16,7 @@ namespace Mila::Dnn::Compute::Detail {
 /// blocks, and the thread that completes a block writes it directly. A block goes wholly one way or the other.
 class BlockWriter {
 public:
-    static constexpr std::size_t blockBytes = System::hugePageBytes;
+    static constexpr std::size_t blockBytes = System::HugeBuffer::capacity;
     static constexpr std::size_t mostBuffers = 32;
 
     /// The part of a file that is to be written.

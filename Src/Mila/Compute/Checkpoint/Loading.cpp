@@ -1,6 +1,7 @@
 // From a checkpoint's files into memory.
 #include <Mila/Compute/Checkpoint/CheckpointFiles.hpp>
 #include <Mila/Compute/Checkpoint/StoredRows.hpp>
+#include <Mila/Compute/Platform/HugeBuffer.hpp>
 #include <Mila/Compute/Platform/ProgressReports.hpp>
 #include <Mila/Compute/Tensor/HostRelay.hpp>
 
@@ -66,6 +67,7 @@ public:
         }
         for (std::size_t file = 0; file < files.open.size(); ++file) {
             direct_.push_back(bytesByFile[file] >= leastDirectBytes ? files.open[file].directIfCold() : std::nullopt);
+            cold_ = cold_ || direct_.back();
         }
     }
 
@@ -76,7 +78,7 @@ public:
     void intoNewTargets(const MakeTarget& make) {
         // The link and the disk idle between batches, so each is at least half of all before it.
         constexpr std::size_t leastBatchBytes = 64 * mebibyte;
-        constexpr std::size_t bytesAtOneGo = 16 * mebibyte; // This thread must notice the end of a batch.
+        const std::size_t bytesAtOneGo = (cold_ ? 128 : 16) * mebibyte; // This thread must notice the end of a batch.
         auto unmade = jobs_.begin();
         std::size_t made = 0;
         const auto makeUpTo = [&](std::size_t bytes) {
@@ -111,13 +113,16 @@ private:
                 std::min(job.stretchEnd, job.placeAfter(part.offset + part.bytes.size() + part.following))};
             job.source.read(reading, job.type, part.offset, part.bytes);
         };
-        relayThroughHost(runs, false, read, options_->stream, progress);
+        // So many bytes are one request to the disk, wherever in a page they start.
+        constexpr std::size_t coldGrain = System::HugeBuffer::capacity - System::leastPageBytes;
+        relayThroughHost(runs, false, read, options_->stream, progress, cold_ ? coldGrain : 0);
     }
 
     const CheckpointFiles* files_;
     const LoadOptions* options_;
     std::vector<LoadJob> jobs_;
     std::deque<std::optional<System::File>> direct_;
+    bool cold_ = false; ///< Whether any file is read directly.
     std::size_t total_ = 0;
 };
 

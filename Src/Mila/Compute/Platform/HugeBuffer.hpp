@@ -6,23 +6,21 @@
 
 namespace Mila::Dnn::Compute::Detail::System {
 
-/// For direct reads and writes, which are up to three times as fast on a huge page: the disk takes it in one piece.
-/// A small page follows it, for a read that starts within a sector.
+/// For direct reads and writes, which are up to three times as fast on huge pages: the disk takes those in one piece.
 class HugeBuffer {
 public:
-    static constexpr std::size_t capacity = hugePageBytes + leastPageBytes;
+    /// The most that Linux sends to a disk at once. A virtual disk can spend as long on a request as on moving 0.5 MiB.
+    static constexpr std::size_t capacity = 2 * hugePageBytes;
 
     HugeBuffer() { commit(data(), capacity); }
     [[nodiscard]] std::byte* data() const noexcept { return bytes_.get(); }
 
 private:
-    static constexpr std::size_t reserved = 2 * hugePageBytes;
-
     struct Unreserve {
-        void operator()(std::byte* start) const noexcept { unreserve(start, reserved); }
+        void operator()(std::byte* start) const noexcept { unreserve(start, capacity); }
     };
 
-    std::unique_ptr<std::byte, Unreserve> bytes_{static_cast<std::byte*>(reserve(reserved))};
+    std::unique_ptr<std::byte, Unreserve> bytes_{static_cast<std::byte*>(reserve(capacity))};
 };
 
 } // namespace Mila::Dnn::Compute::Detail::System

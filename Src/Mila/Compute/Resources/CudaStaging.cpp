@@ -11,9 +11,9 @@
 namespace Mila::Dnn::Compute::Detail {
 namespace {
 
-constexpr std::size_t sliceBytes = mebibyte / 2; // What a thread copies at a time.
-constexpr std::size_t ringSlices = 128; // A millisecond on the link, so that a thread may be late.
-constexpr std::size_t longestRun = 16; // Of slices in one transfer, each of which idles the link for microseconds.
+constexpr std::size_t leastSliceBytes = mebibyte / 2; // What a thread copies at a time, unless the transfer wants more.
+constexpr std::size_t mostRingBytes = 64 * mebibyte; // A millisecond on the link, so that a thread may be late.
+constexpr std::size_t mostRunBytes = 8 * mebibyte; // In one transfer, each of which idles the link for microseconds.
 constexpr std::size_t runsInFlight = 3;
 constexpr std::size_t threadsForLink = 12;
 constexpr std::size_t unpinnedRelayBytes = 4 * mebibyte;
@@ -106,7 +106,7 @@ public:
                              }
                              if (const std::size_t done = linked_;
                                  thread == 0 && progress && done > reported && done < slices_) {
-                                 progress((reported = done) * sliceBytes, bytes_);
+                                 progress((reported = done) * sliceBytes_, bytes_);
                              }
                          }
                      });
@@ -114,13 +114,11 @@ public:
     }
 
 private:
-    [[nodiscard]] std::size_t ringBytes() const noexcept { return std::min(bytes_, ringSlices * sliceBytes); }
-    [[nodiscard]] std::byte* slot(std::size_t slice) const noexcept { return ring_ + slice % ringSlices * sliceBytes; }
+    [[nodiscard]] std::size_t ringBytes() const noexcept { return std::min(bytes_, slots_ * sliceBytes_); }
+    [[nodiscard]] std::byte* slot(std::size_t slice) const noexcept { return ring_ + slice % slots_ * sliceBytes_; }
 
     /// Whichever side fills the ring, the link or the threads, may be a ring ahead of the other.
-    [[nodiscard]] std::size_t lead(bool link) const noexcept {
-        return legs_->transfer->toHost == link ? ringSlices : 0;
-    }
+    [[nodiscard]] std::size_t lead(bool link) const noexcept { return legs_->transfer->toHost == link ? slots_ : 0; }
 
     bool copySlice() {
         std::size_t slice = taken_;
@@ -129,8 +127,8 @@ private:
                 return false;
             }
         } while (!taken_.compare_exchange_weak(slice, slice + 1));
-        legs_->copyOnHost(slot(slice), slice * sliceBytes, sliceBytes);
-        copiedUpTo_[slice % ringSlices] = slice + 1;
+        legs_->copyOnHost(slot(slice), slice * sliceBytes_, sliceBytes_);
+        copiedUpTo_[slice % slots_] = slice + 1;
         return true;
     }
 
@@ -143,27 +141,29 @@ private:
         for (; runsEnded_ < runsSent_ && channel_->ended[runsEnded_ % runsInFlight].ready(); ++runsEnded_) {
             linked_ = runEnds_[runsEnded_ % runsInFlight];
         }
-        while (copiedUpTo_[copied_ % ringSlices] == copied_ + 1) {
+        while (copiedUpTo_[copied_ % slots_] == copied_ + 1) {
             ++copied_;
         }
         const std::size_t ready = std::min(slices_, copied_ + lead(true));
         while (sent_ < ready && runsSent_ - runsEnded_ < runsInFlight) {
             // Runs shorten towards the end, since the threads cannot start on the last before it has arrived.
-            const std::size_t longest = std::clamp<std::size_t>((slices_ - sent_) / 4, 2, longestRun);
-            send(std::min({ready - sent_, longest, ringSlices - sent_ % ringSlices}));
+            const std::size_t longest = std::clamp<std::size_t>((slices_ - sent_) / 4, 2, mostRunBytes / sliceBytes_);
+            send(std::min({ready - sent_, longest, slots_ - sent_ % slots_}));
         }
         linkBroken_ = false;
     }
 
     void send(std::size_t count) {
-        legs_->queueOnLink(slot(sent_), sent_ * sliceBytes, count * sliceBytes, *channel_);
+        legs_->queueOnLink(slot(sent_), sent_ * sliceBytes_, count * sliceBytes_, *channel_);
         channel_->ended[runsSent_ % runsInFlight].record(channel_->stream);
         runEnds_[runsSent_++ % runsInFlight] = sent_ += count;
     }
 
     const Legs* legs_;
     std::size_t bytes_;
-    std::size_t slices_ = (bytes_ + sliceBytes - 1) / sliceBytes;
+    std::size_t sliceBytes_ = std::clamp(legs_->transfer->grain, leastSliceBytes, mostRunBytes / 2);
+    std::size_t slots_ = mostRingBytes / sliceBytes_;
+    std::size_t slices_ = (bytes_ + sliceBytes_ - 1) / sliceBytes_;
     std::shared_ptr<Channel> channel_;
     CudaPinnedMemoryResource pinned_;
     std::byte* ring_;
@@ -171,7 +171,8 @@ private:
     std::atomic<bool> failed_{false};
     std::atomic<std::size_t> taken_{0}; ///< Slices that a thread has begun.
     std::atomic<std::size_t> linked_{0}; ///< Slices that have crossed the link.
-    std::array<std::atomic<std::size_t>, ringSlices> copiedUpTo_{}; ///< One past the slot's last copied slice.
+    /// For each slot, one past its last copied slice.
+    std::array<std::atomic<std::size_t>, mostRingBytes / leastSliceBytes> copiedUpTo_{};
 
     std::mutex linkMutex_; ///< Guards the rest.
     bool linkBroken_ = false;

@@ -48,7 +48,7 @@ std::map<int, Convoy> prepareConvoys(std::span<const MemoryRun> runs, const Stre
 } // namespace
 
 void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSide& side, const StreamRef& stream,
-                      const Progress& progress) {
+                      const Progress& progress, std::size_t grain) {
     std::size_t total = 0;
     std::ranges::for_each(runs, [&total](const MemoryRun& run) { total += run.bytes; });
     std::size_t before = 0;
@@ -58,7 +58,8 @@ void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSi
             side({members.runs[span], part.address - members.spans[span].address, {bytes, part.size}, following});
         };
         const Progress report = asPartOf(progress, before, total);
-        const PageSource::Transfer transfer{.toHost = toHost, .spans = convoy.spans, .copy = serve, .progress = report};
+        const PageSource::Transfer transfer{
+            .toHost = toHost, .spans = convoy.spans, .copy = serve, .progress = report, .grain = grain};
         const Parcels parcels(convoy.spans);
         if (way == Convoy::inPlace) {
             transferInPlace(transfer);

@@ -24,8 +24,8 @@ struct RunPart {
 using HostSide = std::function<void(const RunPart&)>;
 
 /// Has the host read all the runs, or write them. It follows the earlier work on `stream`, or all earlier work, and has
-/// ended on return. It takes at most 64 MiB of host memory.
+/// ended on return. It takes at most 64 MiB of host memory. For `grain`, see `PageSource::Transfer`.
 void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSide& side, const StreamRef& stream,
-                      const Progress& progress);
+                      const Progress& progress, std::size_t grain = 0);
 
 } // namespace Mila::Dnn::Compute::Detail
