@@ -13,15 +13,25 @@ struct Team {
     explicit Team(int count) : size(count), together(count) {}
 
     /// The leader's answer, for all.
-    bool agree(bool answer) {
-        if (leads) {
-            agreed = answer;
-        }
+    bool agree(bool answer) { return mean(leads && answer ? 1 : 0) != 0; }
+
+    /// The seconds that `call` takes while all threads repeat it, from their common start to the last end. A median of
+    /// single calls would leave out the waits of the threads that an unfair lock holds back.
+    template <class Call> double secondsTogether(const Call& call) {
+        constexpr std::chrono::milliseconds overlap(10);
+        double calls = 0;
         together.arrive_and_wait();
-        return agreed;
+        const double seconds = secondsOf([&] {
+            for (const auto until = std::chrono::steady_clock::now() + overlap;
+                 calls == 0 || std::chrono::steady_clock::now() < until; ++calls) {
+                call();
+            }
+            together.arrive_and_wait();
+        });
+        return mean(seconds) / mean(calls);
     }
 
-    /// Of one value from each thread. The driver's locks favour some threads over others.
+    /// Of one value from each thread.
     double mean(double value) {
         sum += value;
         together.arrive_and_wait();
@@ -36,7 +46,6 @@ struct Team {
 
     int size;
     std::barrier<> together;
-    bool agreed = false;
     std::atomic<double> sum{0};
     static inline thread_local Team* mine = nullptr;
     static inline thread_local bool leads = true;
@@ -69,27 +78,24 @@ void race(std::string_view table, std::string_view row, std::size_t batch, const
     Team& team = Team::mine != nullptr ? *Team::mine : alone;
     std::map<std::string_view, std::vector<double>> seconds;
     const auto turn = [&](const auto& contender) {
-        team.together.arrive_and_wait();
-        const auto overlapped = now() + (team.size > 1 ? 5ms : 0ms);
-        do {
-            seconds[contender.first].push_back(secondsEach(1, [&] {
-                for (std::size_t i = 0; i < batch; ++i) {
-                    contender.second();
-                }
-                settle();
-            }));
-        } while (now() < overlapped);
+        const auto calls = [&] {
+            for (std::size_t i = 0; i < batch; ++i) {
+                contender.second();
+            }
+            settle();
+        };
+        seconds[contender.first].push_back(team.size > 1 ? team.secondsTogether(calls) : secondsEach(1, calls));
     };
     const auto until = now() + 100ms * sizeof...(contenders);
-    constexpr int leastTurns = 5; // The first finds nothing warm.
+    const int leastTurns = team.size > 1 ? 3 : 1; // A team has no call to warm up.
     for (int turns = 0; team.agree(turns < leastTurns || now() < until); ++turns) {
         (turn(contenders), ...);
     }
     const auto title =
         team.size > 1 ? fmt::format("{} on {} threads, us", table, team.size) : fmt::format("{}, us", table);
     for (const auto& [name, each] : seconds) {
-        if (const double typical = team.mean(median(each)); Team::leads) {
-            report(title, row, name, 1e6 * typical / static_cast<double>(batch));
+        if (Team::leads) {
+            report(title, row, name, 1e6 * median(each) / static_cast<double>(batch));
         }
     }
 }

@@ -62,8 +62,8 @@ class Model:
         for program in self.programs:
             disk.evict(self.folder)
             run(tables, program, "load", row, self.folder, "1")
+        keep(tables, LOADING, row, "the disk", disk.cold_rate(self.folder))  # It drifts, so it is timed between ours.
         run_in_turns(tables, self.python_loads(row, 1))
-        keep(tables, LOADING, row, "the disk", disk.cold_rate(self.folder))
 
     def time_saves(self, tables: Tables, threads: int) -> None:
         row = self.row(threads)
