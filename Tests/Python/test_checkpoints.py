@@ -51,6 +51,16 @@ def test_the_safetensors_library_and_ours_read_each_others_files(torch, library,
     same(torch, read, tensors)
 
 
+def test_a_view_of_a_weight_that_has_since_been_trained_is_saved(torch, tmp_path):
+    weight = torch.nn.Parameter(torch.randn(4, 6))
+    query, _, _ = weight.chunk(3, dim=1)
+    with torch.no_grad():
+        turned = weight.T
+        weight.add_(1)
+    mila_compute.save_checkpoint({"query": query, "turned": turned}, tmp_path)
+    same(torch, mila_compute.load_checkpoint(tmp_path, "cpu"), {"query": weight.data[:, :2], "turned": weight.data.T})
+
+
 def test_some_tensors_are_loaded_sliced_and_converted(torch, tmp_path):
     tensors, reports = model(torch, "cuda"), []
     mila_compute.save_checkpoint(tensors, tmp_path)

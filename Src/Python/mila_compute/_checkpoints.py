@@ -108,9 +108,9 @@ def save_checkpoint(
         raise ValueError("a shard must be allowed some bytes")
     names, dense = [], []
     for name, tensor in tensors.items():
-        plain = type(tensor) is torch.Tensor or (
-            isinstance(tensor, torch.Tensor) and type(tensor := tensor.detach()) is torch.Tensor
-        )  # A DTensor has no memory.
+        if isinstance(tensor, torch.Tensor) and (type(tensor) is not torch.Tensor or tensor.requires_grad):
+            tensor = tensor.detach()  # It is slow, so only where it is needed.
+        plain = type(tensor) is torch.Tensor  # A DTensor has no memory.
         if not plain or tensor.layout != torch.strided or not (tensor.is_cuda or tensor.is_cpu):
             raise ValueError(f"{name!r} is not a plain, dense tensor on a CUDA device or the CPU")
         names.append(name)
