@@ -29,7 +29,7 @@ std::optional<File> evict(const std::filesystem::path& path) {
 
 /// Exact, where `directIfCold` takes samples.
 std::size_t cachedBytes(const std::filesystem::path& path) {
-    const std::size_t page = Detail::System::pageBytes();
+    const auto page = static_cast<std::size_t>(getpagesize());
     std::vector<unsigned char> cached(std::filesystem::file_size(path) / page);
     const int file = open(path.c_str(), O_RDONLY);
     void* mapping = mmap(nullptr, cached.size() * page, PROT_READ, MAP_SHARED, file, 0);
