@@ -1,6 +1,7 @@
 // What loading and saving must do in any memory.
 #pragma once
 
+#include <Mila/Compute/Checkpoint/BlockWriter.hpp>
 #include <Support/Basics.hpp>
 
 #include <fstream>
@@ -123,9 +124,10 @@ inline void expectCheckpointsIn(const AnyResource& resource, const StreamRef& st
     EXPECT_EQ(sharded.files().size(), 3U);
     expectSame(sharded.load(MemoryKind::cpu), model);
 
-    const TensorMap large = randomModel(2, 3001); // Its file has whole blocks, which are written directly.
+    const TensorMap large = randomModel(2, 4001);
     const std::filesystem::path other = folder.path / "large" / "model.safetensors";
     saveCheckpoint(other, large);
+    ASSERT_GT(file_size(other), 2 * Detail::BlockWriter::blockBytes); // A whole block is written directly.
     saveCheckpoint(other.parent_path() / "again", Checkpoint(other).load(resource, {.stream = stream}),
                    {.stream = stream});
     expectSame(Checkpoint(other.parent_path() / "again").load(MemoryKind::cpu), large);

@@ -1,4 +1,4 @@
-"""The package's calls on pools and regions, with its compiled part linked to the simulation."""
+"""The package's calls on pools, regions and checkpoints, with its compiled part linked to the simulation."""
 
 import _thread
 import ctypes
@@ -74,3 +74,18 @@ def test_a_limit_and_wrong_arguments_get_clear_errors(name):
     mila_compute.set_limit(name, None)
     mila_compute.wake(name)
     assert mila_compute.statistics(region=name).held == 4 * MIB
+
+
+def test_the_safetensors_library_reads_what_is_saved_and_so_do_we(core, tmp_path):
+    import safetensors
+
+    stored = {'a "b"\\\n{é}': ("F32", [2, 3], os.urandom(24)), "one": ("U8", [], b"7"), "none": ("BF16", [0, 4], b"")}
+    memory = {name: ctypes.create_string_buffer(data, len(data)) for name, (_, _, data) in stored.items()}
+    sources = [(name, kind, shape, ctypes.addressof(memory[name]), False) for name, (kind, shape, _) in stored.items()]
+    core.save_checkpoint(bytes(tmp_path), sources, [("note", '"{}"')], MIB, None, None)
+    read = safetensors.deserialize((tmp_path / "model.safetensors").read_bytes())
+    assert {name: (each["dtype"], each["shape"], each["data"]) for name, each in read} == stored
+
+    loaded = {name: ctypes.create_string_buffer(len(data)) for name, (_, _, data) in stored.items()}
+    core.load_checkpoint(bytes(tmp_path), lambda name, *_: ctypes.addressof(loaded[name]), None, None, (), None, None)
+    assert {name: buffer.raw for name, buffer in loaded.items()} == {name: each[2] for name, each in stored.items()}

@@ -10,7 +10,7 @@ target_link_libraries(core-simulated PRIVATE core-objects MilaComputeCObjects Si
 set_target_properties(core-simulated PROPERTIES PREFIX "")
 add_test(NAME python.simulated COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${PROJECT_SOURCE_DIR}/Tests/Python/test_simulated.py)
 set_tests_properties(python.simulated PROPERTIES LABELS torch
-                     ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/Src/Python;MILA_SIMULATED_CORE=$<TARGET_FILE:core-simulated>")
+                     ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/Src/Python:${MILA_COMPUTE_PEERS};MILA_SIMULATED_CORE=$<TARGET_FILE:core-simulated>")
 
 add_custom_target(torch-tests DEPENDS _core core-simulated)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
