@@ -96,20 +96,21 @@ public:
         ScopeExit drain([&] { channel_->drain(); });
         feedLink();
         std::size_t reported = 0;
-        runOnThreads(std::min(threadsFor(bytes_), legs_->transfer->toNewPages ? unbounded : threadsForLink), failed_,
-                     [&](std::size_t thread) {
-                         // The first thread stays to the end. The others go when the link alone has work left.
-                         while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
-                             feedLink();
-                             if (!copySlice()) {
-                                 std::this_thread::yield();
-                             }
-                             if (const std::size_t done = linked_;
-                                 thread == 0 && progress && done > reported && done < slices_) {
-                                 progress((reported = done) * sliceBytes_, bytes_);
-                             }
-                         }
-                     });
+        // Half of the slots are left for slices that wait for a late one, or for the link.
+        const std::size_t threads =
+            std::min({threadsFor(bytes_), slots_ / 2, legs_->transfer->toNewPages ? unbounded : threadsForLink});
+        runOnThreads(threads, failed_, [&](std::size_t thread) {
+            // The first thread stays to the end. The others go when the link alone has work left.
+            while (!failed_ && (taken_ < slices_ || (thread == 0 && linked_ < slices_))) {
+                feedLink();
+                if (!copySlice()) {
+                    std::this_thread::yield();
+                }
+                if (const std::size_t done = linked_; thread == 0 && progress && done > reported && done < slices_) {
+                    progress((reported = done) * sliceBytes_, bytes_);
+                }
+            }
+        });
         drain.cancel();
     }
 
