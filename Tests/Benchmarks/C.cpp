@@ -68,7 +68,7 @@ void benchSleep(const mila_resource* region, const mila_stream* stream, std::siz
         through(saved);
         ::operator delete(saved);
     };
-    race("sleep and wake from C", fmt::format("{} KiB", bytes / kibi), 1, nothing,
+    race("sleep and wake", fmt::format("{} KiB", bytes / kibi), 1, nothing,
          pair{"Mila C",
               [&] {
                   require(mila_sleep(region, 0, nullptr, nullptr)), require(mila_wake(region, 0, nullptr, nullptr));

@@ -162,10 +162,11 @@ def allocators(tables: Tables, setup: Setup) -> None:
 
 
 def features(tables: Tables, setup: Setup) -> None:
-    for name in ("runtime", "adaptors", "module", "c"):
+    for name in ("runtime", "adaptors", "module", "c", "owners", "owners-module"):
         run(tables, setup.programs / f"bench-{name}")
     run(tables, setup.programs / "bench-tensors", LD_LIBRARY_PATH=torch_libraries())
-    run(tables, sys.executable, HERE / "cupy_arrays.py")
+    for script in ("cupy_arrays.py", "pytorch_sleep.py"):
+        run(tables, sys.executable, HERE / script)
 
 
 def transfers(tables: Tables, setup: Setup) -> None:
