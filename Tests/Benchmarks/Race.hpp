@@ -19,7 +19,7 @@ struct Team {
     /// single calls would leave out the waits of the threads that an unfair lock holds back.
     template <class Call> double secondsTogether(const Call& call) {
         constexpr std::chrono::milliseconds overlap(10);
-        double calls = 0;
+        int calls = 0;
         together.arrive_and_wait();
         const double seconds = secondsOf([&] {
             for (const auto until = std::chrono::steady_clock::now() + overlap;

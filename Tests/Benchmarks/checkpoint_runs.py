@@ -52,7 +52,8 @@ class Model:
         self.output.rmdir()
 
     def time_warm_loads(self, tables: Tables, threads: int) -> None:
-        disk.read_rate(self.folder)
+        for _ in range(2):  # A page's second read is slow too: Linux then moves it to its list of active ones.
+            disk.read_rate(self.folder)
         for program in self.programs:
             run(tables, program, "load", self.row(threads), self.folder, str(threads))
         run_in_turns(tables, self.python_loads(self.row(threads), threads))
