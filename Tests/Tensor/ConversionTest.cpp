@@ -71,6 +71,18 @@ TEST(Conversion, ALargeStridedOneTakesBoundedTemporaries) {
               std::string::npos);
 }
 
+TEST(Conversion, OneThatGoesPastTheCacheWritesItsTargetAndNoMore) {
+    constexpr std::size_t count = 32 * mebi + 1003;
+    std::vector<Fp8E5M2> from(count);
+    std::ranges::generate(from, [at = 0U]() mutable { return Fp8E5M2{static_cast<std::uint8_t>(at++ % 113)}; });
+    std::vector<Half> to(count + 2, Half{7});
+    copy(from, std::span(to).subspan(1, count));
+    EXPECT_TRUE(std::ranges::equal(from, std::span(to).subspan(1, count),
+                                   [](Fp8E5M2 code, Half wide) { return wide.bits == code.bits << 8; }));
+    EXPECT_EQ(to.front().bits, 7);
+    EXPECT_EQ(to.back().bits, 7);
+}
+
 TEST(Conversion, OtherTypesAreRefusedBeforeAnythingIsWritten) {
     AnyTensor integers(ElementType::int32, 2, MemoryKind::cpu);
     fill(integers, 7);

@@ -1,4 +1,5 @@
 #include <Mila/Compute/Platform/Parallel.hpp>
+#include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Tensor/Transfers.hpp>
 
 #include <chrono>
@@ -85,6 +86,23 @@ template <class Action> void inParts(const CopyPlan& plan, std::size_t elementBy
     });
 }
 
+Conversion partOf(const Conversion& whole, std::size_t first, std::size_t count) noexcept {
+    return {whole.from + bytesOfElements(whole.fromType, first), whole.fromType,
+            whole.to + bytesOfElements(whole.toType, first), whole.toType, count};
+}
+
+/// A plain store first reads the line that it overwrites, which is up to two fifths of the traffic with memory.
+void convertPastCache(const Conversion& conversion) noexcept {
+    constexpr std::size_t batch = 4096;
+    alignas(64) std::array<std::byte, batch * sizeof(float)> results; // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (std::size_t at = 0; at < conversion.count; at += batch) {
+        Conversion part = partOf(conversion, at, std::min(batch, conversion.count - at));
+        std::byte* const target = std::exchange(part.to, results.data());
+        convertHere(part);
+        System::copyPastCache(target, results.data(), bytesOfElements(part.toType, part.count));
+    }
+}
+
 } // namespace
 
 void copyOnHost(const std::byte* from, std::byte* to, const CopyPlan& plan) {
@@ -104,13 +122,11 @@ void fillOnHost(std::byte* to, std::span<const std::byte> element, const CopyPla
 
 // The work is counted in bytes of float, which each element passes through.
 void convertOnHost(const Conversion& conversion) {
+    constexpr std::size_t mostCachedElements = 32 << 20; // More do not fit in a large processor's cache.
+    const auto convert = conversion.count > mostCachedElements ? convertPastCache : convertHere;
     inParts({conversion.count * sizeof(float), {}}, sizeof(float),
             [&](std::size_t at, std::size_t /*out*/, const CopyPlan& part) {
-                Conversion own = conversion;
-                own.from += bytesOfElements(own.fromType, at / sizeof(float));
-                own.to += bytesOfElements(own.toType, at / sizeof(float));
-                own.count = part.runBytes / sizeof(float);
-                convertHere(own);
+                convert(partOf(conversion, at / sizeof(float), part.runBytes / sizeof(float)));
             });
 }
 
