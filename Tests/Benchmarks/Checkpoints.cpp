@@ -6,12 +6,9 @@
 #include <filesystem>
 #include <map>
 
-#ifdef THROUGH_MODULE
-import Compute;
-constexpr const char* column = "Mila module";
-#else
+#include <Benchmarks/Interface.hpp>
+#ifndef THROUGH_MODULE
 #include <Benchmarks/Link.hpp>
-constexpr const char* column = "Mila";
 #endif
 
 using namespace Mila::Dnn::Compute;

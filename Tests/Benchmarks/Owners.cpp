@@ -6,13 +6,7 @@
 
 #include <functional>
 
-#ifdef THROUGH_MODULE
-import Compute;
-constexpr const char* column = "Mila module";
-#else
-#include <Mila/Compute/Compute.hpp>
-constexpr const char* column = "Mila";
-#endif
+#include <Benchmarks/Interface.hpp>
 
 using namespace Mila::Dnn::Compute;
 using std::pair;

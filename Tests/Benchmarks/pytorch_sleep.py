@@ -1,11 +1,10 @@
 """Times sleep and wake from Python, with a region for each thread. bench-c times the peers."""
 
-import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from pytorch_jobs import DEVICE, seconds_of
+from pytorch_jobs import DEVICE, Job, seconds_of
 
 import mila_compute
 
@@ -35,7 +34,7 @@ def main() -> None:
     for threads in (1, 8, 16):
         table = f"sleep and wake{f' on {threads} threads' if threads > 1 else ''}, us"
         for kibibytes in (3, 48 << 10):
-            print(json.dumps([table, f"{kibibytes} KiB", "Mila Python", 1e6 * seconds_each(threads, kibibytes << 10)]))
+            Job(f"{kibibytes} KiB", "Mila Python").report(table, 1e6 * seconds_each(threads, kibibytes << 10))
 
 
 if __name__ == "__main__":
