@@ -8,6 +8,8 @@
 #include <map>
 #include <thread>
 
+inline constexpr int largestTeam = 16;
+
 /// Threads that run the same races in step.
 struct Team {
     explicit Team(int count) : size(count), together(count) {}
@@ -54,7 +56,7 @@ struct Team {
 /// Runs `body(threads)` on this thread alone, and then on each of 8 and of 16 threads.
 template <class Body> void onTeams(const Body& body) {
     body(1);
-    for (const int count : {8, 16}) {
+    for (const int count : {8, largestTeam}) {
         Team team(count);
         std::vector<std::jthread> threads;
         for (int index = 0; index < count; ++index) {

@@ -2,10 +2,14 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
 from pytorch_jobs import DEVICE, GIB, Job, seconds_of
@@ -23,27 +27,35 @@ def start(allocator: str) -> None:
     torch.ones(1, device=DEVICE).item()
 
 
+def on_threads(action: Callable[[Any], Any], shares: Sequence[object]) -> tuple[float, list[Any]]:
+    """The seconds that it takes with a thread for each share, and the results."""
+    results = list[Any]()
+    with ThreadPoolExecutor(len(shares)) as pool:
+        return seconds_of(lambda: results.extend(pool.map(action, shares))), results
+
+
 def receive(allocator: str, pipe: Connection) -> None:
     start(allocator)
     pipe.send("ready")
     while True:
-        sent, tensors = pipe.recv_bytes(), list[torch.Tensor]()
-        seconds = seconds_of(lambda: tensors.extend(pickle.loads(sent)))  # noqa: B023
-        correct = right(tensors)
-        tensors.clear()
+        seconds, shares = on_threads(pickle.loads, pipe.recv())
+        correct = right(list(itertools.chain(*shares)))
+        shares.clear()
         pipe.send((seconds, correct))
 
 
-def measure(allocator: str, gibibytes: int, count: int, pipe: Connection) -> None:
-    job, sent = Job(f"{gibibytes} GiB in {count} tensors", allocator), list[bytes]()
+def measure(allocator: str, gibibytes: int, count: int, threads: int, pipe: Connection) -> None:
+    job = Job(f"{gibibytes} GiB in {count} tensors" + (f", on {threads} threads" if threads > 1 else ""), allocator)
     words = [gibibytes * GIB // count * (50 + index * 37 % 101) // 100 // 8 for index in range(count)]
     with mila_compute.region("model") if allocator != "PyTorch" else contextlib.nullcontext():
         tensors = [torch.full((size,), index, device=DEVICE) for index, size in enumerate(words)]
-    if allocator != "PyTorch":
+    if allocator != "PyTorch" and threads == 1:
         job.report("first sleep, GB/s", 8 * sum(words) / 1e9 / seconds_of(lambda: mila_compute.sleep("model")))
         mila_compute.wake("model")
-    job.report("exporting, ms", 1e3 * seconds_of(lambda: sent.append(ForkingPickler.dumps(tensors))))
-    pipe.send_bytes(sent[0])
+    shares = [tensors[count * thread // threads : count * (thread + 1) // threads] for thread in range(threads)]
+    seconds, sent = on_threads(ForkingPickler.dumps, shares)
+    job.report("exporting, ms", 1e3 * seconds)
+    pipe.send([bytes(each) for each in sent])
     seconds, correct = pipe.recv()
     assert correct
     job.report("opening, ms", 1e3 * seconds)
@@ -53,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("allocator", help="PyTorch, or the name under which to report ours")
     parser.add_argument("models", nargs="+", type=int, help="the GiB and the tensors of each, in turn")
+    parser.add_argument("--threads", type=int, default=1, help="how many share the sending, and the opening")
     arguments = parser.parse_args()
     context = torch.multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
@@ -61,7 +74,7 @@ def main() -> None:
     start(arguments.allocator)
     pipe.recv()
     for gibibytes, count in zip(arguments.models[::2], arguments.models[1::2], strict=True):
-        measure(arguments.allocator, gibibytes, count, pipe)
+        measure(arguments.allocator, gibibytes, count, arguments.threads, pipe)
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
     other.kill()

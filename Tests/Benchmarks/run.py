@@ -47,6 +47,7 @@ PINNING_MODES = {
     },
 }
 SLEEPERS = (("1", "8"), ("1", "10000"), ("40", "160"), ("40", "10000"))  # GiB and tensors.
+SHARED_BY_THREADS = {1: SLEEPERS, 8: SLEEPERS[1:3], 16: SLEEPERS[1:3]}
 PREDICTED_LOADS = ("random_4", "pipeline")
 PREDICTED_JOBS = ("fsdp2", "serving")
 
@@ -180,8 +181,11 @@ def regions(tables: Tables, setup: Setup) -> None:
     run(tables, setup.programs / "bench-regions", "pair")
     for model, mode in itertools.product(SLEEPERS, ("sleep", "page-by-page", "share", "share-large")):
         run(tables, setup.programs / "bench-regions", mode, *model)
-    for name in ("PyTorch", "Mila in PyTorch"):
-        run(tables, sys.executable, HERE / "pytorch_regions.py", name, *itertools.chain(*SLEEPERS))
+    for name in ("sharing", "sharing-module"):
+        run(tables, setup.programs / f"bench-{name}")
+    for name, (threads, shared) in itertools.product(("PyTorch", "Mila in PyTorch"), SHARED_BY_THREADS.items()):
+        words = (name, f"--threads={threads}", *itertools.chain(*shared))
+        run(tables, sys.executable, HERE / "pytorch_regions.py", *words)
 
 
 def engine(tables: Tables, setup: Setup) -> None:
