@@ -6,7 +6,6 @@
 
 #include <atomic>
 #include <forward_list>
-#include <mutex>
 #include <thread>
 
 namespace Mila::Dnn::Compute::Detail {
@@ -111,7 +110,7 @@ private:
 
     std::atomic<Bias*> bias_{&nobody_};
     Bias nobody_;
-    std::mutex mutex_;
+    Mutex mutex_;
     const void* lastThread_ = nullptr;
     unsigned streak_ = 0;
     std::forward_list<Bias> biases_;

@@ -10,6 +10,26 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
+/// Tries to take a lock for about half a millisecond. Each try takes the cache line from the holder, so they grow
+/// rarer. A yield is a system call, so it comes last.
+template <class Attempt> bool tryEverMoreRarely(const Attempt& attempt) noexcept {
+    constexpr int tries = 20;
+    constexpr unsigned mostSpins = 1024;
+    unsigned spins = 16;
+    for (int tried = 0; tried < tries; ++tried, spins = std::min(2 * spins, mostSpins)) {
+        for (unsigned spin = 0; spin < spins; ++spin) {
+            System::spinOnce();
+        }
+        if (attempt()) {
+            return true;
+        }
+        if (spins == mostSpins) {
+            std::this_thread::yield();
+        }
+    }
+    return false;
+}
+
 /// A lock for a few instructions. Unlike mutexes, ThreadSanitizer lets one thread hold hundreds, as a fork must.
 class SpinLock {
 public:
@@ -22,19 +42,10 @@ public:
     void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
 private:
-    // Each look takes the cache line from the holder, so looks grow rarer. A yield is a system call, so it comes last.
     void lockAfterOthers() noexcept {
-        constexpr unsigned mostSpins = 1024;
-        for (unsigned spins = 16;; spins = std::min(2 * spins, mostSpins)) {
-            for (unsigned spin = 0; spin < spins; ++spin) {
-                System::spinOnce();
-            }
-            if (!held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire)) {
-                return;
-            }
-            if (spins == mostSpins) {
-                std::this_thread::yield();
-            }
+        while (!tryEverMoreRarely([this] {
+            return !held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire);
+        })) {
         }
     }
 

@@ -11,26 +11,33 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-/// A `std::mutex` whose use Clang can check.
+/// A `std::mutex` whose use Clang can check, and at which a thread waits a little before it sleeps.
 class MILA_LOCKING(capability("mutex")) Mutex {
 public:
     /// Holds the mutex for its life.
     class MILA_LOCKING(scoped_lockable) Guard {
     public:
-        explicit Guard(Mutex& mutex) MILA_LOCKING(acquire_capability(mutex)) : lock_(mutex.mutex_) {}
+        explicit Guard(Mutex& mutex) MILA_LOCKING(acquire_capability(mutex)) : lock_(mutex) {}
         Guard(const Guard&) = delete;
         Guard& operator=(const Guard&) = delete;
         ~Guard() MILA_LOCKING(release_capability()) = default;
 
     private:
-        std::scoped_lock<std::mutex> lock_;
+        std::scoped_lock<Mutex> lock_;
     };
 
-    /// For holding it over a fork.
-    void lock() MILA_UNCHECKED_LOCKS { mutex_.lock(); }
-    void unlock() MILA_UNCHECKED_LOCKS { mutex_.unlock(); }
+    /// For holding it over a fork, or within another lock.
+    void lock() noexcept MILA_UNCHECKED_LOCKS {
+        if (!mutex_.try_lock()) [[unlikely]] {
+            lockAfterOthers();
+        }
+    }
+
+    void unlock() noexcept MILA_UNCHECKED_LOCKS { mutex_.unlock(); }
 
 private:
+    void lockAfterOthers() noexcept;
+
     std::mutex mutex_;
 };
 

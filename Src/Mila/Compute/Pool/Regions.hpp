@@ -38,7 +38,7 @@ public:
         list->push_back(std::move(region));
         PageWatcher watcher = watcher_;
         list_ = std::move(list);
-        any_ = true;
+        any_ = anyEver_ = true;
         return watcher;
     }
 
@@ -56,6 +56,9 @@ public:
 
     /// The counts of the regions that were removed.
     [[nodiscard]] MemoryStatistics former() {
+        if (!anyEver_) {
+            return {};
+        }
         const Mutex::Guard guard(mutex_);
         return former_;
     }
@@ -71,6 +74,7 @@ public:
 
 private:
     std::atomic<bool> any_{false};
+    std::atomic<bool> anyEver_{false};
     Mutex mutex_;
     std::shared_ptr<const List> list_ MILA_GUARDED_BY(mutex_);
     MemoryStatistics former_ MILA_GUARDED_BY(mutex_);
