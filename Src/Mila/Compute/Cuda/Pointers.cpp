@@ -16,8 +16,12 @@ std::optional<CudaMemory> askAt(Address address, Address begin, Address end) {
     std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
                      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     std::array<void*, asked.size()> answers{&type, &managed, &start, &bytes};
-    if (driver().PointerGetAttributes(asked.size(), asked.data(), answers.data(), address) != CUDA_SUCCESS ||
-        type == 0) {
+    const auto known = [&](unsigned questions) {
+        return driver().PointerGetAttributes(questions, asked.data(), answers.data(), address) == CUDA_SUCCESS &&
+               type != 0;
+    };
+    // Most memory is pageable, and one question takes a quarter less time than all four.
+    if (!known(1) || !known(asked.size())) {
         return std::nullopt; // A driver that has ended or faulted runs no more work.
     }
     using Kind = CudaMemory::Kind;

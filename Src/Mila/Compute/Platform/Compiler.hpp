@@ -108,14 +108,19 @@ template <class To, class From> MILA_COMPUTE_ANYWHERE constexpr To bitCast(From 
 }
 
 // A function with the attribute MILA_COMPUTE_WIDE_VECTORS, and all that it calls, may use AVX2 and F16C.
+// One with MILA_COMPUTE_WIDEST_VECTORS may use AVX-512.
 #if defined(__x86_64__) && defined(__GNUC__)
 #define MILA_COMPUTE_X86
 #define MILA_COMPUTE_WIDE_VECTORS gnu::target("avx2,f16c"), gnu::flatten
 inline bool hasWideVectors() noexcept { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
+#define MILA_COMPUTE_WIDEST_VECTORS gnu::target("avx512f")
+inline bool hasWidestVectors() noexcept { return __builtin_cpu_supports("avx512f"); }
 #elif defined(_M_X64)
 #define MILA_COMPUTE_X86
 #define MILA_COMPUTE_WIDE_VECTORS msvc::flatten
 inline bool hasWideVectors() noexcept { return __isa_available >= __ISA_AVAILABLE_AVX2; }
+#define MILA_COMPUTE_WIDEST_VECTORS
+inline bool hasWidestVectors() noexcept { return __isa_available >= __ISA_AVAILABLE_AVX512; }
 #else
 #define MILA_COMPUTE_WIDE_VECTORS
 inline bool hasWideVectors() noexcept { return false; }

@@ -45,11 +45,35 @@ inline void streamLines(std::byte* to, const std::byte* from, std::size_t bytes)
 // With `hasWideVectors()`, these convert as many elements as fill whole vectors, and return that number.
 #ifdef MILA_COMPUTE_X86
 inline constexpr std::size_t floatsInVector = 8;
+inline constexpr __mmask16 allFloats = 0xFFFF;
+
+[[MILA_COMPUTE_WIDEST_VECTORS]] inline std::size_t halvesToFloatsBySixteen(const std::byte* from, std::byte* to,
+                                                                           std::size_t count) noexcept {
+    count -= count % (2 * floatsInVector);
+    for (std::size_t at = 0; at < count; at += 2 * floatsInVector) {
+        _mm512_storeu_ps(
+            to + 4 * at,
+            _mm512_maskz_cvtph_ps(allFloats, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + 2 * at))));
+    }
+    return count;
+}
+
+[[MILA_COMPUTE_WIDEST_VECTORS]] inline std::size_t floatsToHalvesBySixteen(const std::byte* from, std::byte* to,
+                                                                           std::size_t count) noexcept {
+    count -= count % (2 * floatsInVector);
+    for (std::size_t at = 0; at < count; at += 2 * floatsInVector) {
+        _mm256_storeu_si256(
+            reinterpret_cast<__m256i*>(to + 2 * at),
+            _mm512_maskz_cvtps_ph(allFloats, _mm512_loadu_ps(from + 4 * at), _MM_FROUND_TO_NEAREST_INT));
+    }
+    return count;
+}
 
 [[MILA_COMPUTE_WIDE_VECTORS]] inline std::size_t halvesToFloats(const std::byte* from, std::byte* to,
                                                                 std::size_t count) noexcept {
     count -= count % floatsInVector;
-    for (std::size_t at = 0; at < count; at += floatsInVector) {
+    for (std::size_t at = hasWidestVectors() ? halvesToFloatsBySixteen(from, to, count) : 0; at < count;
+         at += floatsInVector) {
         _mm256_storeu_ps(reinterpret_cast<float*>(to + 4 * at),
                          _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * at))));
     }
@@ -59,7 +83,8 @@ inline constexpr std::size_t floatsInVector = 8;
 [[MILA_COMPUTE_WIDE_VECTORS]] inline std::size_t floatsToHalves(const std::byte* from, std::byte* to,
                                                                 std::size_t count) noexcept {
     count -= count % floatsInVector;
-    for (std::size_t at = 0; at < count; at += floatsInVector) {
+    for (std::size_t at = hasWidestVectors() ? floatsToHalvesBySixteen(from, to, count) : 0; at < count;
+         at += floatsInVector) {
         _mm_storeu_si128(
             reinterpret_cast<__m128i*>(to + 2 * at),
             _mm256_cvtps_ph(_mm256_loadu_ps(reinterpret_cast<const float*>(from + 4 * at)), _MM_FROUND_TO_NEAREST_INT));
