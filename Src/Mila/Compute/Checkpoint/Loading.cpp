@@ -67,7 +67,6 @@ public:
         }
         for (std::size_t file = 0; file < files.open.size(); ++file) {
             direct_.push_back(bytesByFile[file] >= leastDirectBytes ? files.open[file].directIfCold() : std::nullopt);
-            cold_ = cold_ || direct_.back();
         }
     }
 
@@ -78,7 +77,7 @@ public:
     void intoNewTargets(const MakeTarget& make) {
         // The link and the disk idle between batches, so each is at least half of all before it.
         constexpr std::size_t leastBatchBytes = 64 * mebibyte;
-        const std::size_t bytesAtOneGo = (cold_ ? 128 : 16) * mebibyte; // This thread must notice the end of a batch.
+        const std::size_t bytesAtOneGo = (cold() ? 128 : 16) * mebibyte; // This thread must notice the end of a batch.
         auto unmade = jobs_.begin();
         std::size_t made = 0;
         const auto makeUpTo = [&](std::size_t bytes) {
@@ -101,6 +100,10 @@ public:
     }
 
 private:
+    [[nodiscard]] bool cold() const {
+        return std::ranges::any_of(direct_, [](const auto& file) { return file.has_value(); });
+    }
+
     void transfer(std::span<const LoadJob> jobs, const Progress& progress) const {
         std::vector<MemoryRun> runs;
         std::ranges::transform(jobs, std::back_inserter(runs), &LoadJob::target);
@@ -115,14 +118,13 @@ private:
         };
         // So many bytes are one request to the disk, wherever in a page they start.
         constexpr std::size_t coldGrain = System::HugeBuffer::capacity - System::leastPageBytes;
-        relayThroughHost(runs, false, read, options_->stream, progress, cold_ ? coldGrain : 0);
+        relayThroughHost(runs, false, read, options_->stream, progress, cold() ? coldGrain : cachedFileGrain);
     }
 
     const CheckpointFiles* files_;
     const LoadOptions* options_;
     std::vector<LoadJob> jobs_;
     std::deque<std::optional<System::File>> direct_;
-    bool cold_ = false; ///< Whether any file is read directly.
     std::size_t total_ = 0;
 };
 

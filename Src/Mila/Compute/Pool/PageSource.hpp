@@ -43,7 +43,8 @@ public:
         std::function<void(Address end)> prepare = [](Address /*end*/) {};
         Progress progress{};
         bool toNewPages = false; ///< The host's side has yet to be touched, and is slower than any link.
-        std::size_t grain = 0; ///< The bytes that a thread takes at a time, up to 4 MiB. Zero lets the source choose.
+        /// Where a file is read: the bytes that a thread takes at a time, up to 4 MiB. Otherwise zero.
+        std::size_t grain = 0;
     };
 
     /// What a pool must know of its source.

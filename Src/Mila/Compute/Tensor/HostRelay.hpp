@@ -23,6 +23,9 @@ struct RunPart {
 /// Reads or writes a part's bytes. Several threads call it.
 using HostSide = std::function<void(const RunPart&)>;
 
+/// The grain for a file that is read through the system's cache.
+inline constexpr std::size_t cachedFileGrain = std::size_t{1} << 20;
+
 /// Has the host read all the runs, or write them. It follows the earlier work on `stream`, or all earlier work, and has
 /// ended on return. It takes at most 64 MiB of host memory. For `grain`, see `PageSource::Transfer`.
 void relayThroughHost(std::span<const MemoryRun> runs, bool toHost, const HostSide& side, const StreamRef& stream,

@@ -15,7 +15,7 @@ void Detail::loadRange(const std::filesystem::path& path, std::uint64_t offset, 
     const auto read = [&](const RunPart& part) {
         file.read(part.bytes.data(), part.bytes.size(), offset + part.offset);
     };
-    relayThroughHost({&to, 1}, false, read, stream, progress);
+    relayThroughHost({&to, 1}, false, read, stream, progress, cachedFileGrain);
 }
 
 } // namespace Mila::Dnn::Compute
