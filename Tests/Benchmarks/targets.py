@@ -189,7 +189,11 @@ AIMS = [
             ("copies from C", "Mila C"),
             ("a region from C", "Mila C"),
             *(("sleep and wake", ours) for ours in ("Mila", "Mila module", "Mila C", "Mila Python")),
-            *((name, ours) for name in ("an owned block", "a graph", "sharing a block") for ours in ("Mila", "Mila module")),
+            *(
+                (name, ours)
+                for name in ("an owned block", "a graph", "sharing a block")
+                for ours in ("Mila", "Mila module")
+            ),
             *((name, "Mila module") for name in ("on the host", "on the device", "a growing cache")),
         )
         for threads in ("", " on 8 threads", " on 16 threads")

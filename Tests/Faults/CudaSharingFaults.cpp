@@ -123,6 +123,39 @@ TEST_F(SharingFaults, AnImporterFollowsTheExportersStreamWithoutWaitingForIt) {
     other("close");
 }
 
+TEST_F(SharingFaults, AnImporterFollowsWhatAStreamWithNoWorkOfItsOwnWouldFollow) {
+    const Stream first;
+    const Stream waiting;
+    cudaStream_t blocking = nullptr;
+    ASSERT_EQ(cudaStreamCreateWithFlags(&blocking, cudaStreamDefault), cudaSuccess);
+    const Part region("ordered");
+    Bytes block(bytes, region, first);
+    const OtherProcess other(partner);
+    for (std::uint64_t seed = 2; const auto& [working, exporting] : {std::pair(first.get(), waiting.get()),
+                                                                     {blocking, cudaStreamLegacy},
+                                                                     {cudaStreamLegacy, blocking},
+                                                                     {cudaStreamLegacy, cudaStreamPerThread}}) {
+        SCOPED_TRACE(++seed);
+        BusyBlock busy(block.data(), working);
+        Gpu::write(block.data(), bytes, seed, working);
+        if (Event written; working == first.get()) {
+            written.record(first);
+            waiting.wait(written);
+        }
+        const Export shared(region, block.data(), Access::readOnly, exporting);
+        EXPECT_EQ(other("read " + shared.token()), "");
+        other("check " + std::to_string(seed));
+        const std::jthread opener([&] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+            EXPECT_TRUE(busy.gate.open());
+            EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+        });
+        EXPECT_EQ(other("wrong"), "0");
+        other("close");
+    }
+    EXPECT_EQ(cudaStreamDestroy(blocking), cudaSuccess);
+}
+
 TEST_F(SharingFaults, AnExporterFollowsWhatAnImporterHasSignalled) {
     const Stream stream;
     const Part region("ordered");

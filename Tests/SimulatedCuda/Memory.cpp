@@ -157,6 +157,9 @@ void addVirtualMemory(Driver& cu) {
     cu.MemCreate = [](CUmemGenericAllocationHandle* out, std::size_t bytes, const CUmemAllocationProp* kind,
                       unsigned long long /*flags*/) {
         return call([=] {
+            if (kind->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+                return CUDA_ERROR_NOT_SUPPORTED;
+            }
             Device& device = machine().devices.at(static_cast<std::size_t>(kind->location.id));
             require(bytes != 0 && bytes % pageBytes == 0, "a page must be a multiple of the granularity");
             if (device.used + bytes > deviceBytes) {

@@ -1,9 +1,30 @@
-#include <Mila/Compute/Cuda/CudaDeviceProps.hpp>
+#include <Mila/Compute/Cuda/ShareableHandle.hpp>
 #include <Mila/Compute/Platform/System.hpp>
 #include <Mila/Compute/Sharing/Channel.hpp>
 #include <Mila/Compute/Sharing/Server.hpp>
 
 namespace Mila::Dnn::Compute::Detail {
+namespace {
+
+/// The driver takes 0.7 ms to make a page's descriptor when no other is open, and 0.6 ms to close the last. This one
+/// can stay open, since its page is on the host. It is invalid where the driver has no such pages.
+System::Descriptor anchorFor(const Context& context) {
+    constexpr std::size_t pageBytes = 2 * mebibyte;
+    CUmemAllocationProp kind{};
+    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0};
+    askForShareableHandles(kind, CudaDeviceProps::of(context.device));
+    const ContextScope scope(context);
+    System::Descriptor::Number number = -1;
+    if (CUmemGenericAllocationHandle page = 0; scope->MemCreate(&page, pageBytes, &kind, 0) == CUDA_SUCCESS) {
+        const bool made = scope->MemExportToShareableHandle(&number, page, shareableHandle, 0) == CUDA_SUCCESS;
+        number = made ? number : -1;
+        dispose([page] { return driver().MemRelease(page); });
+    }
+    return System::Descriptor(number);
+}
+
+} // namespace
 
 /// Serves one importing process for as long as that lives.
 class ShareServer::Visitor {
@@ -77,6 +98,9 @@ private:
 
     Message pages(const nlohmann::json& request) {
         const Offer::Guest& guest = guests_.at(request.at("id"));
+        if (!anchor_ && guest.offer().context.alive()) {
+            anchor_ = anchorFor(guest.offer().context);
+        }
         const std::size_t from = request.at("from");
         const std::size_t count = request.at("count");
         Message answer;
@@ -96,18 +120,20 @@ private:
     ShareChannel channel_;
     std::uint64_t opens_ = 0;
     std::map<std::uint64_t, Offer::Guest> guests_;
+    std::optional<System::Descriptor> anchor_;
 };
 
 void ShareServer::publish(const std::shared_ptr<Offer>& offer) {
+    std::uniform_int_distribution<std::uint64_t> anyWord;
     const Mutex::Guard guard(mutex_);
     if (!process_) {
-        const std::uint64_t process = Token::randomWord();
+        const std::uint64_t process = anyWord(random_);
         std::thread([this, listener = System::Socket::listen(Token::socketName(process))] {
             acceptAll(*listener);
         }).detach();
         process_ = process;
     }
-    offer->token = {*process_, {Token::randomWord(), Token::randomWord()}};
+    offer->token = {*process_, {anyWord(random_), anyWord(random_)}};
     offers_.emplace(offer->token.secret, offer);
 }
 

@@ -2,6 +2,8 @@
 
 #include <Mila/Compute/Sharing/Offer.hpp>
 
+#include <random>
+
 namespace Mila::Dnn::Compute::Detail {
 
 /// Hands this process's offers to those who know their secrets. It starts to listen at the first offer, and has a
@@ -23,6 +25,7 @@ private:
     [[nodiscard]] std::shared_ptr<Offer> find(const Token::Secret& secret);
 
     Mutex mutex_;
+    std::random_device random_ MILA_GUARDED_BY(mutex_); ///< Making one takes longer than the rest of an export.
     std::optional<std::uint64_t> process_ MILA_GUARDED_BY(mutex_);
     std::map<Token::Secret, std::weak_ptr<Offer>> offers_ MILA_GUARDED_BY(mutex_);
 };

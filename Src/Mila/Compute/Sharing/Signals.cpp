@@ -39,6 +39,14 @@ struct SignalQueue {
         }
     }
 
+    /// A blocking stream is called idle even while the legacy stream, which its next work will follow, is not.
+    [[nodiscard]] bool hasNothingToFollow() const noexcept {
+        unsigned flags = 0;
+        return (handle == nullptr || handle == CU_STREAM_LEGACY ||
+                (scope->StreamGetFlags(handle, &flags) == CUDA_SUCCESS && flags == CU_STREAM_NON_BLOCKING)) &&
+               scope->StreamQuery(handle) == CUDA_SUCCESS;
+    }
+
     CUstream handle;
     const Context* context;
     ContextScope scope;
@@ -57,6 +65,9 @@ void OwnSignals::signal(SignalLine line, const StreamRef& stream, int device) {
         return synchronize({}, device);
     }
     const SignalQueue queue(stream, device);
+    if (queue.hasNothingToFollow()) {
+        return;
+    }
     SignalCounts& counts = SignalCounts::in(memory_)[line];
     const std::scoped_lock lock(queueing_);
     std::uint64_t key = 0;

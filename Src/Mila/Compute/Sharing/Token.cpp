@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <charconv>
-#include <random>
 
 namespace Mila::Dnn::Compute::Detail {
 namespace {
@@ -19,11 +18,6 @@ std::uint32_t checksumOf(const Token& token) noexcept {
 }
 
 } // namespace
-
-std::uint64_t Token::randomWord() {
-    std::random_device source;
-    return std::uniform_int_distribution<std::uint64_t>()(source);
-}
 
 std::string Token::socketName(std::uint64_t process) { return fmt::format("mila-compute-{:016x}", process); }
 

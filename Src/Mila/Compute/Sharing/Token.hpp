@@ -17,7 +17,6 @@ struct Token {
     /// Skips what an editor or a shell may have put around it. Throws `SharingError`.
     static Token parse(std::string_view text);
 
-    static std::uint64_t randomWord();
     static std::string socketName(std::uint64_t process);
 
     [[nodiscard]] std::string text() const;
