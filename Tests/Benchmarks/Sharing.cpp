@@ -58,7 +58,7 @@ void benchExporting(int /*threads*/) {
     for (const std::size_t bytes : sizes) {
         const Blocks blocks(bytes);
         const auto offer = [&] { return Export(Device(), blocks.ours.get(), Access::readOnly, stream); };
-        race("sharing a block", fmt::format("exporting {} KiB", bytes / kibi), 5, settle,
+        race("sharing a block", fmt::format("exporting {} KiB on an idle stream", bytes / kibi), 5, settle,
              pair{column, [&] { keep(offer().token()); }}, pair{"CUDA", [&] { keep(blocks.handle()), record(); }});
         if (const Export shared = offer(); bytes == sizes[0]) {
             const auto work = [&] { require(cudaMemsetAsync(blocks.ours.get(), mark, bytes, stream.get())); };

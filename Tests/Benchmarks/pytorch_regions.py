@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import pickle
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -30,7 +31,9 @@ def start(allocator: str) -> None:
 def on_threads(action: Callable[[Any], Any], shares: Sequence[object]) -> tuple[float, list[Any]]:
     """The seconds that it takes with a thread for each share, and the results."""
     results = list[Any]()
+    started = threading.Barrier(len(shares))
     with ThreadPoolExecutor(len(shares)) as pool:
+        list(pool.map(lambda _: (torch.cuda.synchronize(), started.wait()), shares))
         return seconds_of(lambda: results.extend(pool.map(action, shares))), results
 
 

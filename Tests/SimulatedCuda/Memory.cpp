@@ -157,10 +157,10 @@ void addVirtualMemory(Driver& cu) {
     cu.MemCreate = [](CUmemGenericAllocationHandle* out, std::size_t bytes, const CUmemAllocationProp* kind,
                       unsigned long long /*flags*/) {
         return call([=] {
-            if (kind->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
-                return CUDA_ERROR_NOT_SUPPORTED;
-            }
-            Device& device = machine().devices.at(static_cast<std::size_t>(kind->location.id));
+            static Device host;
+            Device& device = kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE
+                                 ? machine().devices.at(static_cast<std::size_t>(kind->location.id))
+                                 : host;
             require(bytes != 0 && bytes % pageBytes == 0, "a page must be a multiple of the granularity");
             if (device.used + bytes > deviceBytes) {
                 return CUDA_ERROR_OUT_OF_MEMORY;

@@ -188,28 +188,11 @@ void addStreamFunctions(Driver& cu) {
             return *out = reinterpret_cast<CUcontext>(&machine().activate(queue->device)), CUDA_SUCCESS;
         });
     };
-    cu.StreamGetFlags = [](CUstream stream, unsigned* out) {
-        return ask(stream, true, [=](const auto& queue) {
-            return *out = queue->blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING, CUDA_SUCCESS;
-        });
-    };
     cu.StreamGetGreenCtx = [](CUstream stream, CUgreenCtx* out) {
         return ask(stream, true, [=](const auto& /*queue*/) { return *out = nullptr, CUDA_SUCCESS; });
     };
     cu.StreamGetId = [](CUstream stream, unsigned long long* out) {
         return ask(stream, false, [=](const auto& queue) { return *out = queue->id, CUDA_SUCCESS; });
-    };
-    cu.StreamQuery = [](CUstream stream) {
-        return ask(stream, false, [](const auto& queue) {
-            const auto holdsUp = [&](const auto& other) {
-                return !other->work.empty() &&
-                       (other == queue || (queue->legacy && other->blocking && other->device == queue->device));
-            };
-            const CUresult result = machine().forbiddenInCapture();
-            return result != CUDA_SUCCESS                           ? result
-                   : std::ranges::any_of(machine().queues, holdsUp) ? CUDA_ERROR_NOT_READY
-                                                                    : current().sticky;
-        });
     };
     cu.StreamSynchronize = [](CUstream stream) {
         return ask(stream, false, [=](const auto& queue) {

@@ -77,11 +77,9 @@ namespace Mila::Dnn::Compute::Detail {
     X(StreamDestroy, 4000)                    \
     X(StreamGetCaptureInfo, 12030)            \
     X(StreamGetCtx, 9020)                     \
-    X(StreamGetFlags, 5050)                   \
     X(StreamGetGreenCtx, 12040)               \
     X(StreamGetId, 12000)                     \
     X(StreamIsCapturing, 10000)               \
-    X(StreamQuery, 2000)                      \
     X(StreamSynchronize, 2000)                \
     X(StreamUpdateCaptureDependencies, 12030) \
     X(StreamWaitEvent, 3020)                  \

@@ -52,7 +52,8 @@ private:
     std::atomic<bool> held_{false};
 };
 
-/// Locks a mutex that is mostly held for less time than sleeping on it would take.
+/// Locks a mutex that is mostly held for less time than sleeping on it would take. It tries at a steady rate, for where
+/// one wait matters more than the sum of all.
 /// The result may hold nothing, if `needless()` becomes true meanwhile. Where the holder's work is likely to make
 /// that so, rare tries let it serve more threads at once.
 template <class Needless>

@@ -107,23 +107,31 @@ template <class To, class From> MILA_COMPUTE_ANYWHERE constexpr To bitCast(From 
 #endif
 }
 
-// A function with the attribute MILA_COMPUTE_WIDE_VECTORS, and all that it calls, may use AVX2 and F16C.
-// One with MILA_COMPUTE_WIDEST_VECTORS may use AVX-512.
+// A function with the attribute MILA_COMPUTE_WIDE_VECTORS may use AVX2 and F16C, and with MILA_COMPUTE_WIDE_THROUGHOUT
+// so may all that it calls. One with MILA_COMPUTE_WIDEST_VECTORS may use AVX-512.
 #if defined(__x86_64__) && defined(__GNUC__)
 #define MILA_COMPUTE_X86
-#define MILA_COMPUTE_WIDE_VECTORS gnu::target("avx2,f16c"), gnu::flatten
-inline bool hasWideVectors() noexcept { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
+#define MILA_COMPUTE_WIDE_VECTORS gnu::target("avx2,f16c")
+#define MILA_COMPUTE_WIDE_THROUGHOUT MILA_COMPUTE_WIDE_VECTORS, gnu::flatten
 #define MILA_COMPUTE_WIDEST_VECTORS gnu::target("avx512f")
+inline bool hasWideVectors() noexcept { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
 inline bool hasWidestVectors() noexcept { return __builtin_cpu_supports("avx512f"); }
 #elif defined(_M_X64)
 #define MILA_COMPUTE_X86
-#define MILA_COMPUTE_WIDE_VECTORS msvc::flatten
+#define MILA_COMPUTE_WIDE_VECTORS
+#define MILA_COMPUTE_WIDE_THROUGHOUT msvc::flatten
+#define MILA_COMPUTE_WIDEST_VECTORS msvc::noinline
 inline bool hasWideVectors() noexcept { return __isa_available >= __ISA_AVAILABLE_AVX2; }
-#define MILA_COMPUTE_WIDEST_VECTORS
 inline bool hasWidestVectors() noexcept { return __isa_available >= __ISA_AVAILABLE_AVX512; }
 #else
-#define MILA_COMPUTE_WIDE_VECTORS
+#define MILA_COMPUTE_WIDE_THROUGHOUT
 inline bool hasWideVectors() noexcept { return false; }
+#endif
+
+#ifdef __SANITIZE_THREAD__
+inline constexpr bool checksLockOrder = true; ///< ThreadSanitizer learns nothing of it from a `try_lock`.
+#else
+inline constexpr bool checksLockOrder = false;
 #endif
 
 #ifdef __aarch64__

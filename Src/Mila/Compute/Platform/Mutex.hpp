@@ -28,7 +28,9 @@ public:
 
     /// For holding it over a fork, or within another lock.
     void lock() noexcept MILA_UNCHECKED_LOCKS {
-        if (!mutex_.try_lock()) [[unlikely]] {
+        if constexpr (checksLockOrder) {
+            mutex_.lock();
+        } else if (!mutex_.try_lock()) [[unlikely]] {
             lockAfterOthers();
         }
     }

@@ -10,10 +10,11 @@ namespace {
 /// can stay open, since its page is on the host. It is invalid where the driver has no such pages.
 System::Descriptor anchorFor(const Context& context) {
     constexpr std::size_t pageBytes = 2 * mebibyte;
+    const CudaDeviceProps& props = CudaDeviceProps::of(context.device);
     CUmemAllocationProp kind{};
     kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    kind.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, 0};
-    askForShareableHandles(kind, CudaDeviceProps::of(context.device));
+    kind.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, std::max(props.hostNumaId.value_or(0), 0)};
+    askForShareableHandles(kind, props);
     const ContextScope scope(context);
     System::Descriptor::Number number = -1;
     if (CUmemGenericAllocationHandle page = 0; scope->MemCreate(&page, pageBytes, &kind, 0) == CUDA_SUCCESS) {

@@ -39,12 +39,14 @@ struct SignalQueue {
         }
     }
 
-    /// A blocking stream is called idle even while the legacy stream, which its next work will follow, is not.
+    /// `cuStreamQuery` would miss the legacy stream's work, and can trigger the fault of driver 580.
     [[nodiscard]] bool hasNothingToFollow() const noexcept {
-        unsigned flags = 0;
-        return (handle == nullptr || handle == CU_STREAM_LEGACY ||
-                (scope->StreamGetFlags(handle, &flags) == CUDA_SUCCESS && flags == CU_STREAM_NON_BLOCKING)) &&
-               scope->StreamQuery(handle) == CUDA_SUCCESS;
+        CUevent event = nullptr;
+        if (scope->EventCreate(&event, CU_EVENT_DISABLE_TIMING) != CUDA_SUCCESS) {
+            return false;
+        }
+        const ScopeExit atEnd([&] { context->dispose([event] { return driver().EventDestroy(event); }); });
+        return scope->EventRecord(event, handle) == CUDA_SUCCESS && scope->EventQuery(event) == CUDA_SUCCESS;
     }
 
     CUstream handle;

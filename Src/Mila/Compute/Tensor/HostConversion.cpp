@@ -145,7 +145,7 @@ struct VectorHalves {
     }
 };
 
-[[MILA_COMPUTE_WIDE_VECTORS]] void convertWithWideVectors(const Conversion& conversion) noexcept {
+[[MILA_COMPUTE_WIDE_THROUGHOUT]] void convertWithWideVectors(const Conversion& conversion) noexcept {
     convertWith<VectorHalves>(conversion);
 }
 
