@@ -128,8 +128,9 @@ inline bool hasWidestVectors() noexcept { return __isa_available >= __ISA_AVAILA
 inline bool hasWideVectors() noexcept { return false; }
 #endif
 
-#ifdef __SANITIZE_THREAD__
-inline constexpr bool checksLockOrder = true; ///< ThreadSanitizer learns nothing of it from a `try_lock`.
+// ThreadSanitizer learns nothing of the order of locks from a `try_lock`.
+#ifdef __has_feature
+inline constexpr bool checksLockOrder = __has_feature(thread_sanitizer) != 0;
 #else
 inline constexpr bool checksLockOrder = false;
 #endif
