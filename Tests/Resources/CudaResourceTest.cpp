@@ -175,6 +175,19 @@ TEST_F(SimulatedResource, AWarmCallOnlyAsksWhetherItsStreamIsCapturing) {
     }
 }
 
+TEST_F(SimulatedResource, ManySmallPinnedBlocksShareOneQuestionAboutTheirStream) {
+    const CudaPinnedMemoryResource resource;
+    const Stream stream;
+    constexpr std::size_t pairs = 2000;
+    const std::size_t callsForPair = StreamRef(stream).link()->context().watched ? 2 : 4;
+    const std::uint64_t before = machine().calls;
+    for (std::size_t pair = 0; pair < pairs; ++pair) {
+        resource.deallocateAsync(resource.allocateAsync(4096, stream), 4096, stream);
+    }
+    EXPECT_LT(machine().calls - before, pairs * callsForPair + pairs / 2);
+    EXPECT_LE(resource.statistics().heldBytes, 2 * mebi);
+}
+
 TEST_F(SimulatedResource, ATimelineDiesWithoutACudaCallSinceALanesLockMayBeHeld) {
     std::shared_ptr<Timeline> timeline;
     {

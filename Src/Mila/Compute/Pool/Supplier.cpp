@@ -5,8 +5,12 @@ namespace Mila::Dnn::Compute::Detail {
 using Effort = Arena::Effort;
 
 void* Supplier::allocate(const Call& call) {
+    void* pointer = widensFirst(call) ? call.lane.allocate(call.request, Effort::quick) : nullptr;
+    if (pointer != nullptr) {
+        return pointer;
+    }
     reclaimer_->collect(call.lane, call.mayWait);
-    void* pointer = growth_->reusesMemory() ? reuse(call) : nullptr;
+    pointer = growth_->reusesMemory() ? reuse(call) : nullptr;
     pointer = pointer != nullptr ? pointer : grow(call, Effort::thorough);
     if (pointer != nullptr) {
         return pointer;
@@ -18,6 +22,11 @@ void* Supplier::allocate(const Call& call) {
         reclaimer_->releaseUntil([&] { return (pointer = findOrGrow(call, Effort::exhaustive)) != nullptr; });
     }
     return pointer;
+}
+
+bool Supplier::widensFirst(const Call& call) const noexcept {
+    return !context_->inOrder && growth_->reusesMemory() &&
+           call.lane.bytes() + call.request.size <= Tuning::leastBytesBetweenPolls;
 }
 
 void* Supplier::findOrGrow(const Call& call, Effort effort) {

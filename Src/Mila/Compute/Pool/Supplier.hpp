@@ -29,6 +29,8 @@ public:
     [[nodiscard]] std::uint64_t timesAtLimit() const noexcept { return timesAtLimit_; }
 
 private:
+    /// Whether the lane takes more of the free memory, before it asks whether its own frees have ended.
+    [[nodiscard]] bool widensFirst(const Call& call) const noexcept;
     void* reuse(const Call& call);
     bool bringPages(const Call& call);
     void* grow(const Call& call, Arena::Effort effort);

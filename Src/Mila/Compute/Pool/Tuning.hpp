@@ -96,6 +96,10 @@ inline constexpr std::size_t loansBeforeHeap = 16;
 inline constexpr std::size_t leastPieceBytes = 16 * kibibyte;
 inline constexpr std::size_t keptBlocksInPiece = 2;
 
+/// Where a freed block must wait for its stream, a lane takes so much before it asks about that. Asking takes as long
+/// as a dozen pairs.
+inline constexpr std::size_t leastBytesBetweenPolls = 256 * kibibyte;
+
 /// Holes that are taken from a lane are no smaller than a pocket, than this share of the commons, and where lanes
 /// overlap than so many kept blocks. With a 256th, one trace wasted half as much again. With two blocks, lanes only
 /// took them back.
