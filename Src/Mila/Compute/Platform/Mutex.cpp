@@ -3,7 +3,7 @@
 
 namespace Mila::Dnn::Compute::Detail {
 
-// While a thread sleeps at a mutex, each unlocking is a system call, which takes ten times as long as a pool's call.
+// While a thread sleeps at a mutex, each unlocking is a system call.
 void Mutex::lockAfterOthers() noexcept {
     if (!tryEverMoreRarely([this] { return mutex_.try_lock(); })) {
         mutex_.lock();

@@ -25,7 +25,7 @@ private:
     [[nodiscard]] std::shared_ptr<Offer> find(const Token::Secret& secret);
 
     Mutex mutex_;
-    std::random_device random_ MILA_GUARDED_BY(mutex_); ///< Making one takes longer than the rest of an export.
+    std::random_device random_ MILA_GUARDED_BY(mutex_); ///< It is kept, so that an export need not make one.
     std::optional<std::uint64_t> process_ MILA_GUARDED_BY(mutex_);
     std::map<Token::Secret, std::weak_ptr<Offer>> offers_ MILA_GUARDED_BY(mutex_);
 };
